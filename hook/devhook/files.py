@@ -1,0 +1,95 @@
+"""Small file operations that several parts share."""
+
+from __future__ import annotations
+
+import os
+
+from devhook.errors import BadInput
+
+MAX_DOCUMENT = 16 << 20
+
+
+def read_bytes(path: str, limit: int = MAX_DOCUMENT) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return drain(fd, limit)
+    finally:
+        os.close(fd)
+
+
+def drain(fd: int, limit: int = MAX_DOCUMENT) -> bytes:
+    """Read to the end, or to just past the limit, so that an endless stream ends too."""
+    chunks = []
+    while limit >= 0 and (chunk := os.read(fd, 32768)):
+        chunks.append(chunk)
+        limit -= len(chunk)
+    return b"".join(chunks)
+
+
+def read_attribute(path: str) -> str:
+    """A sysfs or procfs file's text. One that is absent or unreadable is empty."""
+    try:
+        return read_bytes(path).decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def list_directory(path: str) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except OSError:
+        return []
+
+
+def read_document(path: str) -> str:
+    """The text of a file that a person may have saved, or of standard input for "-"."""
+    name = document_name(path)
+    try:
+        data = drain(0) if path == "-" else read_bytes(path)
+    except OSError as error:
+        raise BadInput(f"{name}: {error.strerror}") from None
+    except ValueError:
+        raise BadInput(f"{name}: not a valid path") from None
+    if len(data) > MAX_DOCUMENT:
+        raise BadInput(f"{name}: larger than the limit of {MAX_DOCUMENT >> 20} MiB")
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+    try:
+        # A variable may hold any bytes, and that is no reason to refuse its container.
+        return data.decode(encoding, "surrogateescape").removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise BadInput(f"{name}: not valid {encoding} text") from None
+
+
+def document_name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def write_attribute(path: str, text: str) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, text.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(fd)
+
+
+def write_atomically(path: str, text: str, mode: int = 0o644, durable: bool = False) -> None:
+    """Readers see the old file or the new one. Only what must outlive a power cut pays for `durable`."""
+    directory, name = os.path.split(path)
+    temporary = os.path.join(directory, f".{name}.{os.urandom(6).hex()}.tmp")
+    try:
+        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    try:
+        with open(fd, "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+            file.flush()
+            os.fchmod(fd, mode)
+            if durable:
+                os.fsync(fd)
+        os.rename(temporary, path)
+    except BaseException:
+        os.unlink(temporary)
+        raise

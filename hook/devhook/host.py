@@ -1,0 +1,61 @@
+"""The one seam through which devhook learns about a machine, so that a snapshot can stand in for it."""
+
+from __future__ import annotations
+
+import os
+
+from devhook.files import list_directory, read_attribute
+from devhook.linux import syscalls
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devhook.schemas import Json
+
+# st_mode, st_uid, st_gid, st_rdev
+Stat = tuple[int, int, int, int]
+
+
+class Host:
+    """The machine that this process runs on. What is absent reads as empty."""
+
+    def read(self, path: str) -> str:
+        return read_attribute(path)
+
+    def entries(self, path: str) -> list[str]:
+        return list_directory(path)
+
+    def readlink(self, path: str) -> str:
+        try:
+            return os.readlink(path)
+        except OSError:
+            return ""
+
+    def realpath(self, path: str) -> str:
+        return os.path.realpath(path)
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            found = os.stat(path)
+        except OSError:
+            return None
+        return found.st_mode, found.st_uid, found.st_gid, found.st_rdev
+
+    def denial(self, path: str, mode: int) -> int:
+        """Why this process could not open a node: EPERM for its cgroup, EACCES for the mode, else 0."""
+        return syscalls.access(path, mode)
+
+    def is_nodev(self, path: str) -> bool:
+        return bool(os.statvfs(path).f_flag & os.ST_NODEV)
+
+    def ask_nvml(self, library: str) -> Json:
+        from devhook.nvml import ask, identities
+
+        return ask(library, identities)
+
+    def follow(self, path: str) -> str:
+        """Where a link in a real directory points."""
+        target = self.readlink(path)
+        return target and os.path.normpath(os.path.join(path.rpartition("/")[0], target))
+
+    def link_name(self, path: str) -> str:
+        return self.readlink(path).rpartition("/")[2]

@@ -1,0 +1,116 @@
+"""The NVIDIA driver's libraries and programs on the host."""
+
+from __future__ import annotations
+
+import stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devhook.host import Host
+
+LIBRARIES = {
+    "compute": (
+        "libcuda",
+        "libcudadebugger",
+        "libnvidia-allocator",
+        "libnvidia-compiler",
+        "libnvidia-fatbinaryloader",
+        "libnvidia-gpucomp",
+        "libnvidia-nvvm",
+        "libnvidia-nvvm70",
+        "libnvidia-opencl",
+        "libnvidia-pkcs11",
+        "libnvidia-pkcs11-openssl3",
+        "libnvidia-ptxjitcompiler",
+        "libnvidia-tileiras",
+    ),
+    "utility": ("libnvidia-ml", "libnvidia-cfg", "libnvidia-nscq"),
+    "video": ("libnvcuvid", "libnvidia-encode", "libnvidia-opticalflow", "libvdpau_nvidia"),
+}
+PROGRAMS = {
+    "compute": ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server"),
+    "utility": ("nvidia-smi", "nvidia-debugdump", "nvidia-persistenced"),
+}
+TRIPLETS = ("x86_64-linux-gnu", "aarch64-linux-gnu", "powerpc64le-linux-gnu")
+
+_32_BIT = ("/i386", "/i686", "/lib32/", "/libx32/", "/32/")
+# Names that programs ask for even where the host has no link by that name.
+_ALWAYS = {"libcuda": ("libcuda.so.1", "libcuda.so"), "libnvidia-opticalflow": ("libnvidia-opticalflow.so",)}
+# The one library whose file is not named after the driver's version.
+_UNVERSIONED = {"libnvidia-nvvm70": "4"}
+
+
+class DriverFile:
+    """A host file, and the names under which the container must find it."""
+
+    def __init__(self, source: str, names: list[str], is_program: bool = False) -> None:
+        self.source = source
+        self.names = names
+        self.is_program = is_program
+
+
+class Driver:
+    def __init__(self, host: Host, root: str) -> None:
+        self.host = host
+        self.root = root.rstrip("/")
+        self.version = host.read("/sys/module/nvidia/version") or next(
+            (word for word in host.read("/proc/driver/nvidia/version").split() if _is_version(word)), ""
+        )
+        self.directories = list(dict.fromkeys(self.root + directory for directory in self._search_path()))
+
+    def _search_path(self) -> list[str]:
+        directories = [
+            f"/usr/lib/{triplet}{below}" for triplet in TRIPLETS for below in ("", "/nvidia/current")
+        ]
+        directories.append("/usr/lib64")
+        configured = f"{self.root}/etc/ld.so.conf.d"
+        for name in self.host.entries(configured):
+            lines = (
+                line.partition("#")[0].strip() for line in self.host.read(f"{configured}/{name}").splitlines()
+            )
+            # 32-bit libraries have the same names.
+            directories += [
+                line for line in lines if line[:1] == "/" and not any(m in f"{line}/" for m in _32_BIT)
+            ]
+        if not self.host.stat(f"{self.root}/usr/lib64/libc.so.6") or self.host.readlink(
+            f"{self.root}/usr/lib64"
+        ):
+            directories.append("/usr/lib")
+        present = [directory for directory in directories if self.host.stat(self.root + directory)]
+        return present + [f"{directory}/vdpau" for directory in present]
+
+    def library(self, stem: str) -> DriverFile | None:
+        """The build of a library that matches the loaded driver."""
+        name = f"{stem}.so.{_UNVERSIONED.get(stem, self.version)}"
+        for directory in self.directories:
+            if self._is_file(f"{directory}/{name}"):
+                source = self.host.realpath(f"{directory}/{name}")
+                # ldconfig names a link after the SONAME, which ends in one digit or is the file's own name.
+                links = [f"{stem}.so.{digit}" for digit in range(1, 10)]
+                sonames = [link for link in links if self._leads_to(f"{directory}/{link}", source)]
+                names = [name, *(sonames or [f"{stem}.so.1"]), *_ALWAYS.get(stem, ())]
+                return DriverFile(source, list(dict.fromkeys(names)))
+        return None
+
+    def other_versions(self, stem: str) -> list[str]:
+        names = (name for directory in self.directories for name in self.host.entries(directory))
+        versions = (name.removeprefix(f"{stem}.so.") for name in names if name.startswith(f"{stem}.so."))
+        return sorted(set(filter(_is_version, versions)))
+
+    def program(self, name: str) -> DriverFile | None:
+        for directory in ("/usr/bin", "/usr/local/bin", "/bin"):
+            path = f"{self.root}{directory}/{name}"
+            if self._is_file(path):
+                return DriverFile(self.host.realpath(path), [name], is_program=True)
+        return None
+
+    def _is_file(self, path: str) -> bool:
+        found = self.host.stat(path)
+        return found is not None and stat.S_ISREG(found[0])
+
+    def _leads_to(self, link: str, source: str) -> bool:
+        return self._is_file(link) and self.host.realpath(link) == source
+
+
+def _is_version(word: str) -> bool:
+    return "." in word and word.replace(".", "").isdecimal()

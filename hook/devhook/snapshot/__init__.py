@@ -1,0 +1,93 @@
+"""A host, replayed from a snapshot."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from devhook.host import Host, Stat
+
+if TYPE_CHECKING:
+    from devhook.schemas import Json
+
+FORMAT = 1
+DENIALS = {"cgroup": errno.EPERM, "mode": errno.EACCES}
+_MAX_LINKS = 40
+
+
+def resolve(path: str, readlink: Callable[[str], str], follow_last: bool = True) -> str:
+    """realpath, over any source of links."""
+    pending, resolved, links = path.split("/")[::-1], "", 0
+    while pending and links <= _MAX_LINKS:
+        name = pending.pop()
+        if name == "..":
+            resolved = resolved.rpartition("/")[0]
+        elif name not in ("", "."):
+            if (pending or follow_last) and (target := readlink(f"{resolved}/{name}")):
+                links += 1
+                resolved = "" if target.startswith("/") else resolved
+                pending += target.split("/")[::-1]
+            else:
+                resolved += f"/{name}"
+    return resolved or "/"
+
+
+class SnapshotHost(Host):
+    def __init__(self, snapshot: Json) -> None:
+        self.snapshot = snapshot
+        self._files: dict[str, str] = snapshot["files"]
+        self._links: dict[str, str] = snapshot["links"]
+        self._nodes: Json = snapshot["nodes"]
+        directories = snapshot.get("directories", [])
+        self._children: dict[str, set[str]] = defaultdict(set, {path: set() for path in directories})
+        for path in (*directories, *self._files, *self._links, *self._nodes):
+            while path.strip("/"):
+                path, name = os.path.split(path.rstrip("/"))
+                self._children[path].add(name)
+
+    def realpath(self, path: str) -> str:
+        return resolve(path, self._link)
+
+    def _link(self, path: str) -> str:
+        return self._links.get(path, "")
+
+    def read(self, path: str) -> str:
+        return self._files.get(self.realpath(path), "").strip()
+
+    def entries(self, path: str) -> list[str]:
+        return sorted(self._children.get(self.realpath(path), ()))
+
+    def readlink(self, path: str) -> str:
+        return self._link(resolve(path, self._link, follow_last=False))
+
+    def stat(self, path: str) -> Stat | None:
+        path = self.realpath(path)
+        if node := self._nodes.get(path):
+            kind = stat.S_IFBLK if node.get("type") == "block" else stat.S_IFCHR
+            return (
+                kind | node["mode"],
+                node.get("uid", 0),
+                node.get("gid", 0),
+                os.makedev(node["major"], node["minor"]),
+            )
+        if path in self._files:
+            return stat.S_IFREG | 0o644, 0, 0, 0
+        return (stat.S_IFDIR | 0o755, 0, 0, 0) if path in self._children else None
+
+    def denial(self, path: str, mode: int) -> int:
+        return DENIALS.get(self._nodes.get(self.realpath(path), {}).get("denied"), 0)
+
+    def is_nodev(self, path: str) -> bool:
+        return False
+
+    def ask_nvml(self, library: str) -> Json:
+        answer: Json = self.snapshot.get("nvml", {})
+        return (
+            answer
+            if "gpus" in answer
+            else {"error": answer.get("error") or "the snapshot has no answer from NVML"}
+        )

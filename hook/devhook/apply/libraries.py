@@ -1,0 +1,101 @@
+"""The driver's files, put where the image's loader looks without a cache.
+
+They are mounted on a tmpfs and linked to. An empty mount point named libcuda.so.1 would outlive the
+container and break the next start from the same root; a dangling link is as good as no file.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from devhook.files import read_bytes
+from devhook.inventory.driver import TRIPLETS, DriverFile
+from devhook.linux.rooted import Place, Root, bind, fd_path, make_mount_point, make_read_only, same_mount
+
+HOLDER = "/.devhook-driver"
+
+
+def add_files(root: Root, files: list[DriverFile], label: str) -> None:
+    with root.open(HOLDER, create_on=root.fd) as place:
+        if len(place.trail) != 2 or f"/{place.name}" != HOLDER:
+            raise OSError(errno.ELOOP, "the image has a link here", HOLDER)
+        root.cover(place, label)
+    with root.open(HOLDER) as holder:
+        if same_mount(holder.fd, root.fd) or len(holder.trail) != 2:
+            raise OSError(errno.ELOOP, "it was moved while being mounted", HOLDER)
+        for file in files:
+            make_mount_point(holder.fd, file.names[0])
+            bind(file.source, holder.fd, file.names[0], read_only=True)
+        make_read_only(holder.fd)
+    _cover_cached_copies(root, files)
+    libraries = _library_directory(root)
+    for file in files:
+        with root.open("/usr/bin" if file.is_program else libraries, create_on=root.fd) as directory:
+            for name in file.names:
+                _provide(root, directory, name, file)
+
+
+def _cover_cached_copies(root: Root, files: list[DriverFile]) -> None:
+    """The loader tries what the image's ld.so.cache names first, such as CUDA's compat directory."""
+    by_name = {name: file for file in files for name in file.names}
+    for path in _cached_paths(root):
+        file = by_name.get(path.rpartition("/")[2])
+        if file and (copy := root.find(path)):
+            with copy:
+                # A newer copy is there for forward compatibility, and works with this driver.
+                if stat.S_ISREG(os.fstat(copy.fd).st_mode) and _version(copy.name) <= _version(file.names[0]):
+                    _cover(root, copy, file)
+
+
+def _cached_paths(root: Root) -> set[str]:
+    """Whichever of its formats the cache has, its paths are C strings."""
+    if cache := root.find("/etc/ld.so.cache"):
+        with cache:
+            if stat.S_ISREG(os.fstat(cache.fd).st_mode):
+                return {
+                    os.fsdecode(text)
+                    for text in read_bytes(fd_path(cache.fd)).split(b"\0")
+                    if text[:1] == b"/"
+                }
+    return set()
+
+
+def _version(name: str) -> int:
+    branch = name.partition(".so.")[2].partition(".")[0]
+    return int(branch) if branch.isdecimal() else 0
+
+
+def _cover(root: Root, copy: Place, file: DriverFile) -> None:
+    """The image's own copy is for some other driver. It is covered, and left unchanged."""
+    if not os.path.samestat(os.fstat(copy.fd), os.stat(file.source)):
+        root.isolate(copy)
+        bind(file.source, copy.trail[-2], copy.name, read_only=True)
+
+
+def _library_directory(root: Root) -> str:
+    """The loader always searches the directory of its own libc."""
+    candidates = [f"{top}/{triplet}" for top in ("/usr/lib", "/lib") for triplet in TRIPLETS]
+    candidates += ["/usr/lib64", "/lib64", "/usr/lib", "/lib"]
+    native = [
+        c for c in candidates if "-linux-" not in c or os.uname().machine.replace("ppc", "powerpc") in c
+    ]
+    # musl has no libc.so.6, and searches /usr/lib.
+    return next((directory for directory in native if root.stat(f"{directory}/libc.so.6")), "/usr/lib")
+
+
+def _provide(root: Root, directory: Place, name: str, file: DriverFile) -> None:
+    path, target = f"{directory.path}/{name}", f"{HOLDER}/{file.names[0]}"
+    if existing := root.find(path):
+        with existing:
+            if not stat.S_ISREG(os.fstat(existing.fd).st_mode):
+                raise OSError(errno.EEXIST, "the image has something here that is not a file", path)
+            _cover(root, existing, file)
+        return
+    if not same_mount(directory.fd, root.fd):
+        raise OSError(errno.EXDEV, "it is on a volume, which devhook does not write to", directory.path)
+    # Through a rename, for a dangling link may be there, and other starts may share this root.
+    temporary = f".{name}.{os.urandom(6).hex()}"
+    os.symlink(target, temporary, dir_fd=directory.fd)
+    os.rename(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)

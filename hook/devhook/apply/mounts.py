@@ -1,0 +1,97 @@
+"""A plan's nodes and covers, put into a live container's mount namespace."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from devhook.linux.rooted import Root, bind, fd_path, make_mount_point, make_read_only, open_entry, same_mount
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from devhook.container import Container
+    from devhook.inventory.model import Node
+    from devhook.plan.model import Plan
+
+
+def apply_mounts(plan: Plan, container: Container) -> None:
+    if plan.files:
+        # Now, for nothing may be imported from inside the container's namespace.
+        from devhook.apply.libraries import add_files
+
+    def inside(root: Root) -> None:
+        if container.own_dev:
+            _add_nodes(root, list(plan.nodes.values()), container.can_mknod)
+        for directory, keep in plan.covers.items():
+            _cover(root, directory, keep, container.mount_label)
+        if plan.files:
+            add_files(root, plan.files, container.mount_label)
+
+    if plan.nodes or plan.covers or plan.files:
+        container.change(inside)
+
+
+def _add_nodes(root: Root, nodes: list[Node], can_mknod: bool) -> None:
+    """What is not ours to write to, or is there already, is left as it is for verification to judge."""
+    directories: dict[str, list[Node]] = {}
+    for node in nodes:
+        directories.setdefault(node.path.rpartition("/")[0], []).append(node)
+    with root.open("/dev") as dev:
+        for directory, members in directories.items():
+            if place := root.find(directory, create_on=dev.fd):
+                with place:
+                    if same_mount(place.fd, dev.fd):
+                        if not can_mknod:
+                            root.isolate(place)
+                        for node in members:
+                            _add_node(place.fd, node, can_mknod)
+
+
+def _add_node(directory: int, node: Node, can_mknod: bool) -> None:
+    try:
+        if can_mknod:
+            os.mknod(
+                node.name, stat.S_IFCHR | node.mode, os.makedev(node.major, node.minor), dir_fd=directory
+            )
+            os.chown(node.name, node.uid, node.gid, dir_fd=directory, follow_symlinks=False)
+        else:
+            make_mount_point(directory, node.name)
+            bind(node.path, directory, node.name)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, node.path) from None
+
+
+def _cover(root: Root, directory: str, keep: set[str], label: str) -> None:
+    """Replace a directory with a tmpfs that holds only the entries to keep."""
+    place = root.find(directory)
+    if place is None:
+        return
+    with place:
+        entries = set(os.listdir(fd_path(place.fd)))
+        if entries <= keep:
+            return
+        kept = sorted(entries & keep)
+        # Mounts that the user asks for come later under enroot, and may need a mount point in /dev.
+        read_only = directory.startswith("/sys/")
+        root.cover(place, label, read_only and not kept)
+        if kept:
+            with root.open(directory) as cover:
+                for name in kept:
+                    _carry_over(place.fd, cover.fd, name)
+                if read_only:
+                    make_read_only(cover.fd)
+
+
+def _carry_over(source: int, cover: int, name: str) -> None:
+    entry = open_entry(source, name)
+    try:
+        mode = os.fstat(entry).st_mode
+        if stat.S_ISLNK(mode):
+            os.symlink(os.readlink("", dir_fd=entry), name, dir_fd=cover)
+        else:
+            make_mount_point(cover, name, stat.S_ISDIR(mode))
+            bind(fd_path(entry), cover, name)
+    finally:
+        os.close(entry)

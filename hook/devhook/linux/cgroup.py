@@ -1,0 +1,45 @@
+"""The cgroup that decides which devices a process may open."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from devhook.files import read_attribute, write_attribute
+from devhook.linux import process
+
+
+class Cgroup:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.v2 = process.on_cgroup_v2()
+        self.path = process.device_cgroup(pid)
+        self.is_ours = self.path == process.device_cgroup("self")
+
+    def directory(self) -> str:
+        top = "/sys/fs/cgroup" if self.v2 else "/sys/fs/cgroup/devices"
+        parts = self.path.split("/")[1:]
+        # Inside another container, only a subtree of the hierarchy may be mounted.
+        for skipped in range(len(parts)):
+            directory = "/".join([top, *parts[skipped:]])
+            if str(self.pid) in read_attribute(f"{directory}/cgroup.procs").split():
+                return directory
+        raise OSError(errno.ENOENT, f"not found under {top}", f"cgroup {self.path}")
+
+    def join(self) -> None:
+        """Move this process in, so that access(2) gives it the container's answers."""
+        # Without root, no runtime can have put a filter between our cgroup and its own.
+        if not self.is_ours and process.is_host_root():
+            # On v1, moving one thread spares the kernel a wait for every CPU.
+            write_attribute(f"{self.directory()}/{'cgroup.procs' if self.v2 else 'tasks'}", "0")
+
+    def holds_only_container(self, directory: str) -> bool:
+        mounts = process.namespace(self.pid, "mnt")
+        for below, _, _ in os.walk(directory):
+            for pid in read_attribute(f"{below}/cgroup.procs").split():
+                try:
+                    if process.namespace(pid, "mnt") != mounts:
+                        return False
+                except FileNotFoundError:
+                    pass  # One of the runtime's own, which has just ended.
+        return True

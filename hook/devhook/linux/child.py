@@ -1,0 +1,105 @@
+"""Work that happens in another process: what changes namespaces or identity, may hang, or is a program."""
+
+from __future__ import annotations
+
+import errno
+import marshal
+import os
+import sys
+
+from devhook.files import drain, read_bytes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+SYSTEM_DIRECTORIES = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+_SIGKILL = 9
+# Killed, but perhaps stuck in a driver, where even SIGKILL waits.
+_abandoned: list[int] = []
+
+
+def run_in_child(work: Callable[[], T], time_limit: float | None = None) -> T:
+    """Return what `work` returns in a forked child, which must be plain data. Failures raise OSError."""
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            with open(writer, "wb") as pipe:
+                pipe.write(_outcome(work))
+        finally:
+            os._exit(0)
+    output, _ = _collect(pid, reader, writer, time_limit)
+    if not output:
+        raise OSError(errno.ECHILD, "the helper process died")
+    value: T
+    value, failure = marshal.loads(output)
+    if failure:
+        raise OSError(*failure)
+    return value
+
+
+def _outcome(work: Callable[[], object]) -> bytes:
+    try:
+        return marshal.dumps((work(), None))  # type: ignore[arg-type]
+    except OSError as error:
+        return marshal.dumps((None, (error.errno, error.strerror or str(error), error.filename)))
+    except Exception as error:
+        return marshal.dumps((None, (errno.EIO, f"{type(error).__name__}: {error}")))
+
+
+def run_program(argv: list[str], time_limit: float, env: dict[str, str] | None = None) -> tuple[int, str]:
+    """The exit status and output of a host program, which by default inherits none of our environment."""
+    reader, writer = os.pipe()
+    streams: list[tuple[int | str, ...]] = [
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+        (os.POSIX_SPAWN_DUP2, writer, 1),
+        (os.POSIX_SPAWN_DUP2, writer, 2),
+    ]
+    pid = os.posix_spawn(argv[0], argv, env or {"PATH": ":".join(SYSTEM_DIRECTORIES)}, file_actions=streams)
+    output, status = _collect(pid, reader, writer, time_limit)
+    return status, output.decode(errors="replace").strip()
+
+
+def _collect(pid: int, reader: int, writer: int, time_limit: float | None) -> tuple[bytes, int]:
+    os.close(writer)
+    _abandoned[:] = [child for child in _abandoned if not os.waitpid(child, os.WNOHANG)[0]]
+    try:
+        if time_limit is not None:
+            import select
+
+            poll = select.poll()
+            poll.register(reader, select.POLLIN)
+            if not poll.poll(time_limit * 1000):
+                os.kill(pid, _SIGKILL)
+                _abandoned.append(pid)
+                raise OSError(errno.ETIMEDOUT, f"no answer within {time_limit:g} s")
+        return drain(reader), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    finally:
+        os.close(reader)
+
+
+def find_program(name: str, root: str = "/") -> str:
+    """A host program's path, or "". PATH is not used: under enroot it is the job's."""
+    paths = (f"{root.rstrip('/')}{directory}/{name}" for directory in SYSTEM_DIRECTORIES)
+    return next((path for path in paths if os.access(path, os.X_OK)), "")
+
+
+def callers_environment() -> dict[str, str]:
+    """Our environment, less what Python (a locale) and the bundle's loader (its libraries) added."""
+    entries = (os.fsdecode(entry).partition("=") for entry in read_bytes("/proc/self/environ").split(b"\0"))
+    env = {name: value for name, equals, value in entries if name and equals}
+    if getattr(sys, "frozen", False):
+        env = {name: value for name, value in env.items() if not name.startswith("_PYI_")}
+        env.pop("LD_LIBRARY_PATH", None)
+        if "LD_LIBRARY_PATH_ORIG" in env:
+            env["LD_LIBRARY_PATH"] = env.pop("LD_LIBRARY_PATH_ORIG")
+    return env
+
+
+def own_command() -> list[str]:
+    """How to run this very devhook again, with PYTHON* variables switched off."""
+    return [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-I", "-m", "devhook"]

@@ -1,0 +1,184 @@
+"""Paths inside a container, resolved one descriptor at a time so that no link leads out of its root."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from devhook.linux import syscalls
+from devhook.linux.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REMOUNT
+
+_MAX_LINKS = 40
+_DIRECTORY = os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY
+
+
+class Place:
+    """An open file or directory inside a root, with every directory that leads to it."""
+
+    def __init__(self, root: int, path: str) -> None:
+        self.path = path
+        self.trail = [root]
+        self.name = "."
+
+    @property
+    def fd(self) -> int:
+        return self.trail[-1]
+
+    def __enter__(self) -> Place:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self.back_to(1)
+        if isinstance(error, OSError) and not str(error.filename).startswith("/"):
+            error.filename = f"{self.path} ({error.filename})" if error.filename else self.path
+
+    def back_to(self, depth: int) -> None:
+        while len(self.trail) > max(depth, 1):
+            os.close(self.trail.pop())
+
+
+class Root:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._isolated: int | None = None
+        self._empty: int | None = None
+
+    def open(self, path: str, create_on: int | None = None) -> Place:
+        """Resolve as the container would. Missing directories are made only on the mount of `create_on`."""
+        place = Place(self.fd, path)
+        try:
+            _walk(place, create_on)
+        except OSError as error:
+            place.back_to(1)
+            raise OSError(error.errno, error.strerror, path) from None
+        return place
+
+    def find(self, path: str, create_on: int | None = None) -> Place | None:
+        try:
+            return self.open(path, create_on)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return None
+            raise
+
+    def stat(self, path: str) -> os.stat_result | None:
+        if place := self.find(path):
+            with place:
+                return os.fstat(place.fd)
+        return None
+
+    def isolate(self, place: Place) -> None:
+        """Make the mount that holds a place a slave, so that nothing mounted there reaches the host."""
+        if self._isolated is not None and same_mount(place.fd, self._isolated):
+            return
+        for fd in reversed(place.trail):
+            try:
+                syscalls.mount("", fd_path(fd), flags=syscalls.MS_SLAVE)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # Not the top of its mount: go up.
+                    raise
+            else:
+                self._isolated = os.dup(fd)
+                return
+        raise OSError(errno.EINVAL, "the container's root is not a mount")
+
+    def cover(self, place: Place, label: str, read_only: bool = False) -> None:
+        """Mount an empty tmpfs on a directory. The place still leads to what is underneath."""
+        self.isolate(place)
+        if read_only and self._empty is not None:
+            # A bind costs the kernel less than a new file system, and a host can need thousands.
+            return syscalls.mount(fd_path(self._empty), fd_path(place.fd), flags=MS_BIND)
+        options = "mode=755,size=64k"
+        if label and '"' not in label and os.path.exists("/sys/fs/selinux/enforce"):
+            options += f',context="{label}"'
+        flags = MS_NOSUID | MS_NODEV | MS_NOEXEC | (MS_RDONLY if read_only else 0)
+        syscalls.mount("devhook", fd_path(place.fd), "tmpfs", flags, options)
+        if read_only:
+            self._empty = open_entry(place.trail[-2], place.name)
+
+
+def _walk(place: Place, create_on: int | None) -> None:
+    pending, links = place.path.split("/")[::-1], 0
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            place.back_to(len(place.trail) - 1)
+        elif name not in ("", ".") and (target := _step(place, name, create_on)):
+            links += 1
+            if links > _MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+            place.back_to(1 if target.startswith("/") else len(place.trail) - 1)
+            pending += target.split("/")[::-1]
+
+
+def _step(place: Place, name: str, create_on: int | None) -> str:
+    """Go down to one entry. If it is a link, returns its target."""
+    above, place.name = place.trail[-1], name
+    try:
+        place.trail.append(os.open(name, _DIRECTORY, dir_fd=above))
+    except NotADirectoryError:
+        place.trail.append(fd := open_entry(above, name))
+        if stat.S_ISLNK(os.fstat(fd).st_mode):
+            return os.readlink("", dir_fd=fd)
+    except FileNotFoundError:
+        if create_on is None or not same_mount(above, create_on):
+            raise
+        try:
+            os.mkdir(name, 0o755, dir_fd=above)
+        except FileExistsError:
+            pass  # Another start that shares this root was quicker.
+        return _step(place, name, None)
+    return ""
+
+
+def open_entry(directory: int, name: str) -> int:
+    return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
+
+
+def fd_path(fd: int) -> str:
+    return f"/proc/self/fd/{fd}"
+
+
+def same_mount(first: int, second: int) -> bool:
+    """Whether two directories are on one mount, which st_dev cannot tell of a bind mount.
+
+    Renaming "." always fails, but the kernel reports different mounts before anything else.
+    """
+    try:
+        os.rename(".", ".", src_dir_fd=first, dst_dir_fd=second)
+    except OSError as error:
+        return error.errno == errno.EBUSY
+    return True
+
+
+def make_mount_point(directory: int, name: str, is_directory: bool = False) -> None:
+    if is_directory:
+        os.mkdir(name, 0o755, dir_fd=directory)
+    else:
+        os.mknod(name, stat.S_IFREG | 0o644, dir_fd=directory)
+
+
+def bind(source: str, directory: int, name: str, read_only: bool = False) -> None:
+    """Bind onto an entry of a directory whose mount is already isolated."""
+    target = open_entry(directory, name)
+    try:
+        if stat.S_ISLNK(os.fstat(target).st_mode):
+            raise OSError(errno.ELOOP, "it became a link", name)
+        syscalls.mount(source, fd_path(target), flags=MS_BIND)
+    finally:
+        os.close(target)
+    mounted = open_entry(directory, name)
+    try:
+        # A bind is a peer of its source, so a later mount on it would reach the host.
+        syscalls.mount("", fd_path(mounted), flags=syscalls.MS_PRIVATE)
+        if read_only:
+            make_read_only(mounted)
+    finally:
+        os.close(mounted)
+
+
+def make_read_only(fd: int) -> None:
+    # A user namespace may not clear a flag that it inherited.
+    inherited = MS_NOEXEC if os.fstatvfs(fd).f_flag & os.ST_NOEXEC else 0
+    syscalls.mount("", fd_path(fd), flags=MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | MS_NODEV | inherited)

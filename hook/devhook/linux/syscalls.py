@@ -1,0 +1,57 @@
+"""System calls that Python 3.11 lacks, each raising OSError with what it was done to."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
+MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 1 << 5, 1 << 12, 1 << 14, 1 << 18, 1 << 19
+CLONE_NEWNS = 0x20000
+CAP_DAC_OVERRIDE, CAP_IPC_LOCK = 1, 14
+
+_AT_FDCWD = -100
+_CAPABILITY_VERSION_3 = 0x20080522
+_PIDFD_GETFD = 438  # On every architecture.
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def checked(result: int, subject: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), subject)
+    return result
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    names = (os.fsencode(text) or None for text in (source, target, kind))
+    checked(libc.mount(*names, ctypes.c_ulong(flags), options.encode() or None), "mount")
+
+
+def setns(fd: int) -> None:
+    checked(libc.setns(fd, 0), "setns")
+
+
+def unshare(flags: int) -> None:
+    checked(libc.unshare(flags), "unshare")
+
+
+def access(path: str, mode: int, dir_fd: int = _AT_FDCWD) -> int:
+    """The errno that os.access throws away, or 0."""
+    return 0 if libc.faccessat(dir_fd, os.fsencode(path), mode, 0) == 0 else ctypes.get_errno()
+
+
+def set_file_ids(uid: int, gid: int) -> None:
+    libc.setfsgid(ctypes.c_uint(gid))
+    libc.setfsuid(ctypes.c_uint(uid))
+
+
+def capset(mask: int) -> None:
+    """Keep only these of the first 32 capabilities."""
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    checked(libc.capset(header, (ctypes.c_uint32 * 6)(mask, mask)), "capset")
+
+
+def pidfd_getfd(pidfd: int, fd: int) -> int:
+    return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_GETFD, pidfd, fd, 0))), "pidfd_getfd")

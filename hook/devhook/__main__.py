@@ -1,0 +1,3 @@
+from devhook.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The doors: each turns one caller's convention into a request, a target and a container."""

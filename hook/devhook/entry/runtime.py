@@ -1,0 +1,56 @@
+"""devhook-runtime: stands in for runc or crun, and passes on every call that it has no part in."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from devhook.errors import BAD_INPUT, explain, printable
+from devhook.linux.child import callers_environment, find_program
+from devhook.runtime_argv import RuntimeCall
+
+# A link, not a policy key: a container that asks for nothing must start even if the policy is broken.
+RUNTIME_LINK = "/etc/devhook/runtime"
+RUNTIME_FLAG = "--devhook-runtime="
+
+
+def wrap(arguments: list[str]) -> int:
+    """Returns only if the real runtime is not run."""
+    chosen = [word for word in RuntimeCall(arguments).globals if word.startswith(RUNTIME_FLAG)]
+    for word in chosen:
+        arguments.remove(word)
+    runtime = chosen[-1].removeprefix(RUNTIME_FLAG) if chosen else default_runtime()
+    runtime = runtime if "/" in runtime else runtime and find_program(runtime)
+    if not runtime or "devhook" in os.path.basename(runtime):
+        print(
+            f"devhook-runtime: no runc or crun found; try: ln -s /path/to/runc {RUNTIME_LINK}",
+            file=sys.stderr,
+        )
+        return BAD_INPUT
+    call = RuntimeCall(arguments)
+    if call.command in ("create", "run", "update") and not {"-h", "--help"} & set(call.rest):
+        from devhook.entry.spec_edits import edit_for
+
+        if status := edit_for(call, runtime):
+            return status
+        arguments = [*call.globals, call.command, *call.rest]
+    _restore_signals()
+    try:
+        os.execve(runtime, [runtime, *arguments], callers_environment())
+    except OSError as error:
+        print(f"devhook-runtime: {printable(explain(error))}", file=sys.stderr)
+        return BAD_INPUT
+
+
+def default_runtime() -> str:
+    if os.path.lexists(RUNTIME_LINK):
+        return os.path.realpath(RUNTIME_LINK)
+    return find_program("runc") or find_program("crun")
+
+
+def _restore_signals() -> None:
+    """Python ignores these two, and the container would inherit that."""
+    import signal
+
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)

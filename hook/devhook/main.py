@@ -1,0 +1,38 @@
+"""The two programs. Hook calls are told apart by hand, because argparse costs more than the hook."""
+
+import gc
+import os
+import sys
+
+
+def main() -> None:
+    gc.disable()  # A hook ends before it has garbage worth looking for.
+    match sys.argv[1:]:
+        case ["prestart"]:
+            from devhook.entry.prestart import prestart
+
+            _leave(prestart())
+        case ["prestart", "--cdi", device]:
+            from devhook.entry.prestart import prestart
+
+            _leave(prestart(cdi=device))
+        case ["enroot"]:
+            from devhook.entry.enroot import enroot
+
+            _leave(enroot())
+        case arguments:
+            from devhook.cli.parser import run
+
+            gc.enable()
+            sys.exit(run(arguments))
+
+
+def runtime_main() -> None:
+    from devhook.entry.runtime import wrap
+
+    sys.exit(wrap(sys.argv[1:]))
+
+
+def _leave(status: int) -> None:
+    # The container is waiting, and a hook has nothing for the interpreter to tear down.
+    os._exit(status)

@@ -1,0 +1,105 @@
+"""`install` and `uninstall`."""
+
+import os
+from argparse import Namespace
+from contextlib import suppress
+
+from devhook.cli.common import print_json
+from devhook.entry.enroot import STOCK_HOOK, is_active_hook
+from devhook.errors import DONE, REFUSED, BadInput
+from devhook.files import read_attribute
+from devhook.linux.child import own_command
+from devhook.wiring import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, guard_script, hook_json
+from devhook.wiring.changes import Changes, Content, Ledger
+from devhook.wiring.diagnosis import guard_in_use, why_it_cannot_run, wiring_faults
+from devhook.wiring.engines import DEFAULT_HOOKS, OCI_ENGINES, enroot_hooks
+
+_LOCAL_HOOKS = "/etc/containers/oci/hooks.d"
+# rpm restores a configuration file that was removed, but both rpm and dpkg keep one that was edited.
+_STOCK_NOTE = (
+    "#!/bin/sh\n# Turned off by `devhook install enroot`. `devhook uninstall enroot` puts it back.\n"
+)
+
+
+def run_install(options: Namespace) -> int:
+    engine, ledger = options.engine, Ledger()
+    if failure := why_it_cannot_run(own_command(), engine):
+        raise BadInput(
+            f"{failure}; install devhook in a virtual environment that all can read, or as a package"
+        )
+    wanted = _enroot_files(ledger) if engine == "enroot" else _oci_files(engine, options.prefix, ledger)
+    changes, faults = ledger.claim(engine, wanted), []
+    if not options.dry_run:
+        ledger.commit(changes)
+        faults = list(wiring_faults(engine))
+    notes = [f"still not wired in: {fault}" for fault in faults]
+    if changes and engine == "crio":
+        notes.append("restart CRI-O, so that it reads its hook directories")
+    _report(options, changes, notes)
+    return REFUSED if faults else DONE
+
+
+def run_uninstall(options: Namespace) -> int:
+    engine, ledger = options.engine, Ledger()
+    changes, notes = ledger.release(engine), []
+    if not options.dry_run:
+        ledger.commit(changes)
+        with suppress(BadInput):
+            if os.path.exists(guard := guard_in_use(engine)):
+                notes.append(f"{engine} still calls {guard}, which is a package's or another engine's")
+    _report(options, changes, notes)
+    return DONE
+
+
+def _oci_files(name: str, prefix: str | None, ledger: Ledger) -> dict[str, Content]:
+    engine, script = OCI_ENGINES[name], guard_script(OCI_GUARD)
+    in_use = engine.hook_file()
+    with suppress(BadInput):
+        guard = guard_in_use(name)
+        if (
+            in_use not in ledger.files
+            and os.access(guard, os.X_OK)
+            and read_attribute(guard) == script.strip()
+        ):
+            return {}  # The package has wired it in.
+    guard = os.path.abspath(f"{prefix or '/usr/local'}/libexec/devhook/{OCI_GUARD}")
+    read = engine.hook_directories()
+    fit = [path for path in read if path.startswith("/etc/") or (path == DEFAULT_HOOKS and not prefix)]
+    directory = fit[-1] if fit else _LOCAL_HOOKS
+    # In this order, no engine ever reads a hook file whose program is not there yet.
+    files = {guard: Content(script, 0o755), os.path.join(directory, HOOK_JSON): Content(hook_json(guard))}
+    if directory not in read:
+        files[engine.drop_in] = Content(engine.drop_in_text([*read, directory]))
+    return files
+
+
+def _enroot_files(ledger: Ledger) -> dict[str, Content]:
+    hook, stock, script = (
+        f"{enroot_hooks()}/{ENROOT_HOOK}",
+        f"{enroot_hooks()}/{STOCK_HOOK}",
+        guard_script(ENROOT_HOOK),
+    )
+    packaged = (
+        hook not in ledger.files and os.access(hook, os.X_OK) and read_attribute(hook) == script.strip()
+    )
+    files = {} if packaged else {hook: Content(script, 0o755)}
+    if is_active_hook(stock):
+        files[stock] = Content(_STOCK_NOTE)
+    return files
+
+
+def _report(options: Namespace, changes: Changes, notes: list[str]) -> None:
+    rows = [{"action": "write" if content else "remove", "path": path} for path, content in changes.items()]
+    if options.json:
+        print_json({"dry_run": options.dry_run, "changes": rows, "notes": notes})
+        return
+    verbs = (
+        {"write": "would write", "remove": "would remove"}
+        if options.dry_run
+        else {"write": "wrote", "remove": "removed"}
+    )
+    print(
+        *([f"{verbs[row['action']]} {row['path']}" for row in rows] or ["nothing to change"]),
+        *notes,
+        sep="\n",
+    )

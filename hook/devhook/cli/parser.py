@@ -1,0 +1,128 @@
+"""The command line."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+
+from devhook import __version__
+from devhook.cli import cdi, check, doctor, holders, hooks, install, listing, planning
+from devhook.errors import BAD_INPUT, BadInput, explain, printable
+from devhook.samples import SAMPLES
+from devhook.schemas.published import SCHEMAS
+from devhook.wiring.engines import ENGINES
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="devhook",
+        description="Gives a container all of its RDMA, GPU and vGPU devices, or refuses to start it.",
+        epilog="Exit status: 0 done, 1 refused or unhealthy, 2 bad usage or unreadable input.",
+    )
+    parser.add_argument("--version", action="version", version=f"devhook {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(
+        name: str, action: object, text: str, json: bool = True, host: bool = True
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        sub.set_defaults(action=action)
+        if json:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        if host:
+            samples = ", ".join(SAMPLES)
+            sub.add_argument(
+                "--host", metavar="SNAPSHOT", help=f"read a snapshot file, or a sample: {samples}"
+            )
+            sub.add_argument("--policy", metavar="FILE", help="use this policy file")
+        return sub
+
+    sub = command("list", listing.run, "show devices, their nodes and faults")
+    sub.add_argument("--tree", action="store_true", help="show them in the PCI tree")
+
+    sub = command("plan", planning.run_plan, "show what a request would get")
+    sub.add_argument("variables", nargs="+", metavar="VAR=VALUE")
+    sub.add_argument("--user", metavar="UID[:GID]", help="plan for this container user")
+
+    sub = command("doctor", doctor.run, "check that this node is healthy and the hook is wired in")
+    sub.add_argument("--quiet", action="store_true", help="print nothing, or one line fit for a drain reason")
+    sub.add_argument(
+        "--engine", action="append", choices=(*ENGINES, "none"), help="check only this engine's wiring"
+    )
+
+    sub = command("check", check.run, "in a container, compare what shows with what can be opened")
+    sub.add_argument("--pid", type=int, help="check this process's container, from the host")
+
+    sub = command("why", holders.run_why, "show the recorded reason for a refusal", host=False)
+    sub.add_argument(
+        "id", nargs="?", default="", metavar="ID", help="a container id, or its start (default: the last)"
+    )
+
+    command("ps", holders.run_ps, "show containers and their devices", host=False)
+
+    sub = command("metrics", holders.run_metrics, "print device and GPU metrics for Prometheus")
+    output = sub.add_mutually_exclusive_group()
+    output.add_argument("--textfile", metavar="FILE", help="write a node_exporter textfile")
+    output.add_argument(
+        "--listen", metavar="[HOST:]PORT", nargs="?", const="9479", help="serve (default 127.0.0.1:9479)"
+    )
+    sub.add_argument(
+        "--idle-watts", type=_watts, metavar="W", help="each GPU's idle power (default: the lowest seen)"
+    )
+
+    command("snapshot", listing.run_snapshot, "print a scrubbed capture of this host, for --host")
+
+    sub = command("cdi", cdi.run, "write CDI specs for RDMA and VFIO devices")
+    sub.add_argument("--output", metavar="DIR", required=True, help="such as /var/run/cdi")
+    sub.add_argument("--watch", action="store_true", help="keep them fresh")
+
+    for name, action, text in (
+        ("install", install.run_install, "wire the hook into an engine"),
+        ("uninstall", install.run_uninstall, "undo what install did"),
+    ):
+        sub = command(name, action, text, host=False)
+        sub.add_argument("engine", choices=ENGINES)
+        sub.add_argument("--dry-run", action="store_true", help="only say what would change")
+        sub.add_argument("--prefix", metavar="DIR", help="write under DIR and /etc, and nothing under /usr")
+
+    sub = command("schema", listing.run_schema, "print a JSON Schema", json=False, host=False)
+    sub.add_argument("name", choices=SCHEMAS)
+
+    sub = command("prestart", hooks.run_prestart, "run as the OCI hook")
+    sub.add_argument("--state", metavar="FILE", default="-", help="the OCI state (default: standard input)")
+    sub.add_argument("--dry-run", action="store_true", help="print the plan; needs no root and no live pid")
+    sub.add_argument("--cdi", metavar="CLASS=NAME", default="", help="only verify this CDI device")
+    sub.add_argument("--debug", action="store_true", help="log each step")
+
+    sub = command("enroot", hooks.run_enroot, "run as the enroot hook", json=False, host=False)
+    sub.add_argument("--debug", action="store_true", help="log each step")
+    return parser
+
+
+def _watts(text: str) -> float:
+    try:
+        if math.isfinite(watts := float(text)) and watts >= 0:
+            return watts
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a power in watts")
+
+
+def run(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments or ["--help"])
+    try:
+        status: int = options.action(options)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    except (BadInput, OSError) as error:
+        print(
+            f"devhook: {printable(explain(error) if isinstance(error, OSError) else str(error))}",
+            file=sys.stderr,
+        )
+        return BAD_INPUT

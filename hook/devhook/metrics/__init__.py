@@ -1,0 +1,1 @@
+"""Device health and GPU use, for Prometheus."""

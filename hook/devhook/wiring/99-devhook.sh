@@ -1,0 +1,1 @@
+../../../enroot/hooks.d/99-devhook.sh

@@ -1,0 +1,154 @@
+"""Changes to the machine's files, made all or not at all, and remembered so that they can be undone."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from devhook.documents import load_json
+from devhook.files import write_atomically
+from devhook.schemas import COUNT, TEXT, array, mapping, nullable, record
+
+if TYPE_CHECKING:
+    from devhook.schemas import Json
+
+LEDGER = "/etc/devhook/installed.json"
+
+_CONTENT = record(
+    {"text": TEXT, "mode": COUNT, "link": {"type": "boolean"}}, "text", "mode", "link", closed=True
+)
+_ENTRY = record(
+    {"engines": array(TEXT), "before": nullable(_CONTENT), "after": _CONTENT}, "engines", "before", "after"
+)
+_LEDGER = record(
+    {"format": {"type": "integer", "enum": [1]}, "files": mapping(_ENTRY), "directories": array(TEXT)},
+    "format",
+    "files",
+    "directories",
+)
+
+
+@dataclass(frozen=True)
+class Content:
+    """A file's text and mode, or a link's target."""
+
+    text: str
+    mode: int = 0o644
+    link: bool = False
+
+
+# Each path's new content, or None to remove it, in the order in which to act.
+Changes = dict[str, Content | None]
+
+
+def content_of(path: str) -> Content | None:
+    if os.path.islink(path):
+        return Content(os.readlink(path), link=True)
+    with suppress(FileNotFoundError):
+        return Content(
+            Path(path).read_bytes().decode(errors="surrogateescape"), stat.S_IMODE(os.stat(path).st_mode)
+        )
+    return None
+
+
+class Ledger:
+    def __init__(self) -> None:
+        saved = load_json(LEDGER, _LEDGER) if os.path.exists(LEDGER) else {"files": {}, "directories": []}
+        self.files: dict[str, Json] = saved["files"]
+        self.directories: list[str] = saved["directories"]
+
+    def claim(self, engine: str, wanted: dict[str, Content]) -> Changes:
+        """Each file in `wanted` may depend on those before it."""
+        changes: Changes = {}
+        for position, (path, content) in enumerate(wanted.items()):
+            current, entry = content_of(path), self.files.get(path)
+            if entry is None and current == content:
+                continue
+            before = (
+                entry["before"]
+                if entry and self._is_ours(path, current, changes)
+                else current and asdict(current)
+            )
+            dependants = (self.files.get(later, {}).get("engines", ()) for later in list(wanted)[position:])
+            self.files[path] = {
+                "engines": sorted({engine}.union(*dependants)),
+                "before": before,
+                "after": asdict(content),
+            }
+            if current != content:
+                changes[path] = content
+        return changes
+
+    def release(self, engine: str) -> Changes:
+        changes: Changes = {}
+        for path, entry in reversed(list(self.files.items())):
+            if engine in entry["engines"]:
+                entry["engines"].remove(engine)
+            if not entry["engines"]:
+                current = content_of(path)
+                if current and self._is_ours(path, current, changes):
+                    changes[path] = entry["before"] and Content(**entry["before"])
+                del self.files[path]
+        return changes
+
+    def _is_ours(self, path: str, current: Content | None, changes: Changes) -> bool:
+        """False where an upgrade has put someone else's file back. Ours, if edited, is saved aside."""
+        if current is None or current.text == self.files[path]["after"]["text"]:
+            return True
+        if "devhook" in current.text:
+            changes[f"{os.path.dirname(LEDGER)}/{os.path.basename(path)}.saved"] = current
+        return "devhook" in current.text
+
+    def commit(self, changes: Changes) -> None:
+        known = list(self.directories)
+        for path in [
+            *(path for path, content in changes.items() if content),
+            *([LEDGER] if self.files else []),
+        ]:
+            self.directories += [
+                str(p) for p in Path(path).parents if not p.exists() and str(p) not in self.directories
+            ]
+        text = json.dumps({"format": 1, "files": self.files, "directories": self.directories}, indent=2)
+        ledger: Changes = {LEDGER: Content(text + "\n") if self.files else None}
+        # A file is in the ledger before it is written and until it is undone, so a crash loses nothing.
+        steps = ledger | changes if any(path in self.files for path in changes) else changes | ledger
+        done: Changes = {}
+        try:
+            for path, content in steps.items():
+                before = content_of(path)
+                if before != content:
+                    _put(path, content)
+                    done[path] = before
+        except BaseException:
+            for path, before in reversed(done.items()):
+                _put(path, before)
+            _prune([directory for directory in self.directories if directory not in known])
+            raise
+        _prune(self.directories)
+
+
+def _put(path: str, content: Content | None) -> None:
+    if content is None:
+        os.unlink(path)
+        return
+    for directory in reversed(Path(path).parents):
+        if not directory.exists():
+            directory.mkdir()
+            directory.chmod(0o755)
+    if content.link:
+        temporary = f"{path}.{os.getpid()}.tmp"
+        os.symlink(content.text, temporary)
+        os.rename(temporary, path)
+    else:
+        write_atomically(path, content.text, content.mode, durable=True)
+
+
+def _prune(directories: list[str]) -> None:
+    for directory in sorted(directories, reverse=True):
+        with suppress(OSError):
+            os.rmdir(directory)

@@ -1,0 +1,76 @@
+# PyInstaller runs this as Python, with its own classes in scope.
+import os
+import sys
+import zipfile
+
+from PyInstaller.utils.hooks import collect_data_files
+
+UNUSED = [
+    # structlog would import rich, and jsonschema its optional checkers, if the build machine had them.
+    "rich",
+    "setuptools",
+    "pkg_resources",
+    "twisted",
+    "aiohttp",
+    "django",
+    "requests",
+    "bz2",
+    "lzma",
+    "curses",
+    "readline",
+    "sqlite3",
+    "tkinter",
+    "unittest",
+    "pydoc",
+    "doctest",
+    "pdb",
+    "multiprocessing",
+    "xmlrpc",
+    "_uuid",
+    "_decimal",
+    "_hashlib",
+    "_codecs_cn",
+    "_codecs_hk",
+    "_codecs_iso2022",
+    "_codecs_jp",
+    "_codecs_kr",
+    "_codecs_tw",
+]
+
+analysis = Analysis(
+    ["launcher.py"],
+    datas=collect_data_files("devhook.wiring"),
+    excludes=UNUSED,
+    optimize=2,
+)
+
+# pyudev and NVML must load the host's libraries, and the rest must be those built with this Python.
+binaries = []
+for name, source, kind in analysis.binaries:
+    beside_python = os.path.join(sys.base_prefix, "lib", name)
+    if not name.startswith(("libudev", "libnvidia")):
+        binaries.append(
+            (name, beside_python if kind == "BINARY" and os.path.isfile(beside_python) else source, kind)
+        )
+
+# Python reads this archive's whole index at every start, and most of it is codecs that UTF-8 mode never uses.
+CODECS = ("__init__", "aliases", "ascii", "idna", "latin_1", "punycode", "unicode_escape", "utf_8", "utf_16")
+base_library = next(source for name, source, _ in analysis.datas if name == "base_library.zip")
+with zipfile.ZipFile(base_library) as archive:
+    members = {name: archive.read(name) for name in archive.namelist()}
+with zipfile.ZipFile(base_library, "w") as archive:
+    for name, code in members.items():
+        if not name.startswith("encodings/") or name.removeprefix("encodings/").startswith(CODECS):
+            archive.writestr(name, code)
+
+# Each run-time hook imports its module at every start, which would undo the hook's lazy imports.
+scripts = [script for script in analysis.scripts if not script[0].startswith("pyi_rth_")]
+
+executable = EXE(
+    PYZ(analysis.pure),
+    scripts,
+    [("X utf8", None, "OPTION"), ("O", None, "OPTION"), ("O", None, "OPTION")],
+    exclude_binaries=True,
+    name="devhook",
+)
+COLLECT(executable, binaries, analysis.datas, strip=True, name="devhook")

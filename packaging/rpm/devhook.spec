@@ -1,0 +1,56 @@
+# The bundle is already built and stripped, and its executable has an archive that rpm's tools would cut off.
+%global debug_package %{nil}
+%global __os_install_post %{nil}
+%global _build_id_links none
+# RHEL 8's rpm reads this payload.
+%global _binary_payload w3.xzdio
+
+Name:           devhook
+Version:        %{devhook_version}
+Release:        1
+Summary:        Container hook for RDMA adapters, GPUs and vGPUs
+License:        Apache-2.0
+Group:          System/Management
+Packager:       %{devhook_packager}
+
+# The bundle's libraries are private: they must neither be offered to other packages nor required of them.
+AutoReqProv:    no
+Requires:       glibc >= %{devhook_glibc}
+Requires:       libz.so.1()(64bit)
+Requires:       grep
+Recommends:     libudev.so.1()(64bit)
+
+%description
+devhook gives a podman, CRI-O or enroot container the devices that its
+variables ask for, with their nodes, mounts and cgroup rules. It refuses to
+start a container that would get only some of them.
+
+%prep
+
+%build
+
+%install
+%{devhook_source}/packaging/stage %{buildroot}
+install -Dm644 -t %{buildroot}/usr/share/licenses/devhook %{devhook_source}/LICENSE %{devhook_source}/dist/devhook/LICENSES
+
+%preun
+if [ "$1" = 0 ]; then
+    /usr/libexec/devhook/unwire
+fi
+
+%files
+%license /usr/share/licenses/devhook
+%dir /etc/devhook
+/etc/enroot/hooks.d/99-devhook.sh
+/usr/bin/devhook
+/usr/bin/devhook-runtime
+/usr/lib/devhook
+/usr/libexec/devhook
+/usr/share/bash-completion/completions/devhook
+/usr/share/containers/oci/hooks.d/zz-devhook.json
+/usr/share/devhook
+%doc /usr/share/man/man1/devhook*.1.gz
+
+%changelog
+* %{devhook_date} %{devhook_packager} - %{devhook_version}-1
+- Version %{devhook_version}.

@@ -1,0 +1,38 @@
+import pytest
+
+from devhook.samples import six_adapters
+from tests.support.enroot import Enroot
+from tests.support.machine import SimulatedMachine
+from tests.support.podman import Podman
+
+
+@pytest.fixture
+def simulate(request):
+    """Makes a simulated host, by default the one with six adapters."""
+
+    def make(host=None, cgroup_version=None):
+        machine = SimulatedMachine(host or six_adapters(), cgroup_version)
+        request.addfinalizer(machine.close)
+        return machine
+
+    return make
+
+
+@pytest.fixture
+def machine(simulate):
+    return simulate()
+
+
+@pytest.fixture
+def podman_on(request):
+    def make(*arguments, **options):
+        podman = Podman(*arguments, **options)
+        request.addfinalizer(podman.close)
+        return podman
+
+    return make
+
+
+@pytest.fixture(params=["stand-in", "real"])
+def enroot_on(request):
+    return lambda machine: Enroot(machine, request.param)

@@ -1,0 +1,244 @@
+"""install, uninstall, doctor, snapshot and cdi --watch, on a simulated machine."""
+
+import json
+import time
+
+import pytest
+
+from devhook.samples import gpu_node
+from devhook.schemas import conforms
+from devhook.schemas.published import SCHEMAS
+from tests.support.cases import FIFTH
+from tests.support.driver import install_libraries, nvml_reports
+from tests.support.machine import GUARD, PROGRAM
+from tests.support.oci import shown
+from tests.support.podman import HOOK_FILE
+from tests.support.tools import REPO
+
+ENGINES = ("podman", "crio", "enroot")
+SHIPPED = (REPO / "oci-hooks.d/zz-devhook.json").read_text()
+STOCK = "/etc/enroot/hooks.d/99-mellanox.sh"
+
+
+@pytest.fixture
+def machine(machine):
+    machine.write(STOCK, "#!/bin/sh\n# A stand-in for the stock hook.\nexit 1\n", 0o755)
+    return machine
+
+
+def files(machine):
+    """Every path that an install could touch, with its mode and content."""
+    tops = [
+        "/etc/devhook",
+        "/etc/enroot",
+        "/etc/crio",
+        "/etc/containers",
+        "/usr/share/containers",
+        "/usr/local/libexec",
+        "/srv/work",
+    ]
+    paths = [path for top in map(machine.path, tops) if top.exists() for path in (top, *top.rglob("*"))]
+    return {path: (path.lstat().st_mode, path.is_file() and path.read_bytes()) for path in paths}
+
+
+def doctor(machine, engine):
+    done = machine.devhook("doctor", "--quiet", f"--engine={engine}")
+    assert done.returncode == bool(done.stdout)
+    return done.stdout
+
+
+@pytest.mark.parametrize("prefix", [[], ["--prefix", "/srv/work/opt/devhook"]])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_install_is_idempotent_and_uninstall_leaves_the_machine_as_it_was(machine, engine, prefix):
+    if prefix:
+        machine.run("mount", "-o", "remount,ro", "/usr", check=True)
+    before = files(machine)
+    assert doctor(machine, engine)
+
+    planned = machine.json("install", engine, *prefix, "--dry-run")
+    assert files(machine) == before and conforms(planned, SCHEMAS["install"])
+    assert machine.json("install", engine, *prefix, check=True)["changes"] == planned["changes"] != []
+    assert doctor(machine, engine) == ""
+    installed = files(machine)
+    assert machine.devhook("install", engine, *prefix).stdout == "nothing to change\n"
+    assert files(machine) == installed
+
+    machine.devhook("uninstall", engine, check=True)
+    assert files(machine) == before
+    assert machine.devhook("uninstall", engine).stdout == "nothing to change\n"
+
+
+def test_engines_that_share_a_file_keep_it_until_the_last_goes(machine):
+    before = files(machine)
+    for engine in ENGINES:
+        machine.devhook("install", engine, check=True)
+
+    machine.devhook("uninstall", "podman", check=True)
+    assert doctor(machine, "crio") == ""
+    for engine in ENGINES[1:]:
+        machine.devhook("uninstall", engine, check=True)
+    assert files(machine) == before
+
+
+def test_install_that_fails_part_way_changes_nothing(machine):
+    machine.run("mount", "-t", "tmpfs", "-o", "ro", "none", "/usr/share/containers", check=True)
+    before = files(machine)
+
+    done = machine.devhook("install", "podman")
+
+    assert done.returncode == 2 and "Read-only file system" in done.stderr
+    assert files(machine) == before
+
+
+def test_install_follows_the_directories_that_crio_is_told_to_read(machine):
+    machine.write(
+        "/etc/crio/crio.conf.d/site/.00-default",
+        '[crio.runtime]\nhooks_dir = ["/etc/site/hooks", "/run/hooks"]\n',
+    )
+
+    machine.devhook("install", "crio", check=True)
+
+    assert machine.path("/etc/site/hooks/zz-devhook.json").exists() and doctor(machine, "crio") == ""
+
+
+def test_installed_enroot_hook_runs_and_the_stock_one_does_not(machine, enroot_on):
+    enroot = enroot_on(machine)
+    machine.path("/etc/enroot/hooks.d/99-devhook.sh").unlink()
+
+    machine.devhook("install", "enroot", check=True)
+
+    assert "mlx5_0" not in shown(enroot.start(**FIFTH, PYTHONUSERBASE="/nowhere", PYTHONPLATLIBDIR="nowhere"))
+
+
+def test_doctor_reports_a_stock_hook_that_came_back(machine):
+    machine.devhook("install", "enroot", check=True)
+    machine.write(STOCK, "#!/bin/sh\n# A newer one.\n", 0o755)
+    assert f"the stock hook {STOCK} is active" in doctor(machine, "enroot")
+
+    machine.devhook("install", "enroot", check=True)
+    assert doctor(machine, "enroot") == ""
+    machine.devhook("uninstall", "enroot", check=True)
+    assert "A newer one" in machine.path(STOCK).read_text()
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "said"),
+    [
+        (
+            "/etc/containers/containers.conf",
+            '[engine]\nhooks_dir = ["/elsewhere"]',
+            "reads hooks from /elsewhere",
+        ),
+        ("/usr/local/libexec/devhook/oci-hook", "#!/bin/sh\n", "oci-hook is not executable"),
+        (HOOK_FILE, "{", "not valid JSON"),
+        (HOOK_FILE, SHIPPED.replace("1.0.0", "1.0"), "version: '1.0' is not one of"),
+        (HOOK_FILE, SHIPPED.replace("true", 'true, "commands": ["x"]'), "at every container's prestart"),
+        ("/etc/devhook/policy.toml", "[rdma]\numads = 1", "unknown key rdma.umads; did you mean umad?"),
+    ],
+)
+def test_doctor_finds_broken_wiring(machine, path, content, said):
+    machine.devhook("install", "podman", check=True)
+    machine.write(path, content)
+
+    assert said in doctor(machine, "podman")
+
+
+def test_node_that_uses_only_the_wrapper_or_cdi_can_skip_the_wiring(machine):
+    assert doctor(machine, "podman") and not doctor(machine, "none")
+
+
+def test_doctor_finds_a_guard_whose_program_is_gone(machine):
+    machine.write(HOOK_FILE, SHIPPED)
+    machine.path(PROGRAM).rename(machine.path("/usr/lib/devhook/moved"))
+
+    assert (
+        f"{PROGRAM} is missing" in machine.run("/usr/lib/devhook/moved", "doctor", "--engine=podman").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "said"), [("", "does not run devhook"), ("exec /bin/false prestart", "cannot run /bin/false")]
+)
+def test_doctor_runs_what_the_guard_runs(machine, line, said):
+    machine.write(HOOK_FILE, SHIPPED)
+    machine.write(GUARD, f"#!/bin/sh\n{line}\n", 0o755)
+
+    assert said in doctor(machine, "podman")
+
+
+@pytest.mark.parametrize("closed", ["/srv/venv", "/etc/devhook/policy.toml"])
+def test_enroot_is_not_wired_to_what_users_cannot_read(machine, closed):
+    machine.set_policy("")
+    machine.path(closed).chmod(0o700)
+    before = files(machine)
+
+    done = machine.devhook("install", "enroot")
+
+    assert done.returncode == 2 and "users cannot" in done.stderr and files(machine) == before
+
+
+def test_guard_stays_while_a_shared_hook_file_names_it(machine):
+    for argv in (["podman", "--prefix=/srv/work/a"], ["crio", "--prefix=/srv/work/b"]):
+        machine.devhook("install", *argv, check=True)
+
+    machine.devhook("uninstall", "crio", check=True)
+
+    assert doctor(machine, "podman") == ""
+
+
+def test_edited_hook_file_is_saved_and_not_left_pointing_at_nothing(machine):
+    machine.devhook("install", "podman", check=True)
+    edited = machine.path(HOOK_FILE).read_text().replace("60", "120")
+    machine.write(HOOK_FILE, edited)
+
+    assert "wrote /etc/devhook/zz-devhook.json.saved" in machine.devhook("uninstall", "podman").stdout
+    assert not machine.path(HOOK_FILE).exists()
+    assert machine.path("/etc/devhook/zz-devhook.json.saved").read_text() == edited
+
+
+def test_snapshot_of_a_live_host_replays_its_plans(simulate):
+    host = gpu_node()
+    host.mig(0, gi=2)
+    machine = simulate(host)
+    install_libraries(machine)
+    nvml_reports(machine, host)
+    machine.set_policy('deny = ["mlx5_0"]  # login-node-7\n')
+    snapshot = machine.devhook("snapshot", check=True).stdout
+    machine.write("/srv/work/snapshot.json", snapshot)
+
+    for request in (
+        "NVIDIA_VISIBLE_DEVICES=0:0,3",
+        "MELLANOX_VISIBLE_DEVICES=all",
+        "RDMA_VISIBLE_DEVICES=mlx5_1,7",
+    ):
+        argv = ["plan", request, "NVIDIA_DRIVER_CAPABILITIES=all"]
+        assert machine.json(*argv) == machine.json(*argv, "--host=/srv/work/snapshot.json")
+    assert not any(secret in snapshot for secret in ("5a3c9e1", "c0ffee", "b859", "login-node-7"))
+
+
+def test_watch_keeps_cdi_specs_fresh(machine):
+    def names():
+        return [device["name"] for device in json.loads(spec.read_text())["devices"]]
+
+    spec = machine.path("/run/cdi/devhook.io-rdma.json")
+    # In a network namespace of its own, so that the event sent below reaches nothing else.
+    watcher = machine.spawn("unshare", "--net", PROGRAM, "cdi", "--output=/run/cdi", "--watch")
+    try:
+        assert "6 devices" in watcher.stdout.readline()
+        machine.path("/dev/infiniband/umad4").unlink()
+        event = b"remove@/x\0ACTION=remove\0DEVPATH=/x\0SUBSYSTEM=infiniband_mad\0SEQNUM=1\0"
+        send = (
+            "import socket, struct\n"
+            f"event = {event!r}\n"
+            "sender = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 15)\n"
+            "sender.sendto(struct.pack('IHHII', 16 + len(event), 16, 1, 0, 0) + event, (0, 0))\n"
+        )
+        machine.run("nsenter", "--net", f"--target={watcher.pid}", machine.python, "-c", send, check=True)
+        deadline = time.monotonic() + 10
+        while "mlx5_4" in names():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    finally:
+        watcher.terminate()
+
+    assert names() == ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3", "mlx5_5", "all"]

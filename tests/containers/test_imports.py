@@ -1,0 +1,67 @@
+"""Imports are most of what the hook costs, so its success path is held to a list."""
+
+import pytest
+
+from devhook.samples import VGPU_UUIDS, gpu_node
+from tests.support.enroot import Enroot
+from tests.support.machine import PROGRAM
+from tests.support.oci import Bundle, usable
+
+# Beside what `import os` brings, and with each one's private helpers.
+ALWAYS = {"__future__", "ctypes", "errno", "gc", "struct", "types"}
+WITH_JSON = {
+    "collections",
+    "copyreg",
+    "enum",
+    "functools",
+    "itertools",
+    "json",
+    "keyword",
+    "operator",
+    "re",
+    "reprlib",
+}
+# Ours that only people's commands, refusals and warnings need.
+SLOW = {"cli", "health", "metrics", "nvml", "report", "samples", "settle", "snapshot", "truth", "wiring"}
+REQUEST = {"MELLANOX_VISIBLE_DEVICES": "0", "NVIDIA_VISIBLE_DEVICES": f"0,{VGPU_UUIDS[0]}"}
+
+LOGGING_PROGRAM = """#!{python} -IS
+import os, sys
+log, ours = os.open("/tmp/imports", os.O_WRONLY | os.O_CREAT | os.O_APPEND), os.stat("/proc/self/ns/mnt")
+
+def note(event, arguments):
+    if event == "import":
+        place = "outside" if os.path.samestat(ours, os.stat("/proc/self/ns/mnt")) else "inside"
+        os.write(log, f"{{place}} {{arguments[0]}}\\n".encode())
+
+sys.path.insert(0, "/srv/repo/hook")
+sys.addaudithook(note)
+from devhook.main import main
+main()
+"""
+
+
+@pytest.mark.parametrize(("door", "cgroup_version"), [("enroot", None), ("prestart", None), ("prestart", 2)])
+def test_success_path_imports_only_what_is_listed(simulate, door, cgroup_version):
+    host = gpu_node()
+    host.function("0000:05:00.0", "10de:1e30", "0x030200", "vgpu")
+    host.mdev("0000:05:00.0", VGPU_UUIDS[0], "nvidia-258", "GRID RTX6000-3Q", 70)
+    host.nodes["/dev/vfio/70"]["mode"] = 0o666
+    machine = simulate(host, cgroup_version)
+    machine.set_policy('deny = ["mlx5_1"]\n[rdma]\nlow_memlock = "ignore"  # here\n[expect]\nmellanox = 2\n')
+    machine.write(PROGRAM, LOGGING_PROGRAM.format(python=machine.python), 0o755)
+
+    done = (
+        Enroot(machine).start(**REQUEST, ENROOT_RESTRICT_DEV="y")
+        if door == "enroot"
+        else Bundle(machine, **REQUEST).run()
+    )
+
+    assert {"uverbs0", "nvidia0", "vfio/70"} <= usable(done)
+    places, modules = zip(*map(str.split, machine.path("/tmp/imports").read_text().splitlines()), strict=True)
+    others = {
+        name.partition(".")[0] for name in modules if name == "__future__" or not name.startswith("_")
+    } - {"devhook"}
+    assert others <= (ALWAYS if door == "enroot" else ALWAYS | WITH_JSON)
+    assert not SLOW & {name.split(".")[1] for name in modules if name.startswith("devhook.")}
+    assert set(places) == {"outside"}

@@ -1,0 +1,105 @@
+"""devhook-runtime, called by hand and by containerd."""
+
+import json
+import os
+import time
+
+import pytest
+
+from tests.support.cases import FIFTH, FIFTH_ENTRIES, FIFTH_NODES, NEIGHBOURS, SET_UPS
+from tests.support.machine import PROGRAM
+from tests.support.oci import PROBE, Bundle, refusal, rows, shown, usable
+from tests.support.tools import REPO, need_tool
+
+
+@pytest.mark.parametrize(("runtime", "cgroup_version"), SET_UPS)
+def test_plan_goes_into_the_spec_and_is_still_verified(simulate, runtime, cgroup_version):
+    machine = simulate(cgroup_version=cgroup_version)
+    bundle = Bundle(machine, runtime, **FIFTH).through_wrapper()
+    bundle.hooks = {"prestart": [{"path": "/bin/true", "args": ["true", "/opt/devhook-notes"]}]}
+
+    done = bundle.run(NEIGHBOURS)
+
+    assert (usable(done), shown(done), rows(done, "other")) == (FIFTH_NODES, FIFTH_ENTRIES, [["denied"]] * 4)
+    config = json.loads(machine.path(f"{bundle.directory}/config.json").read_text())
+    assert {"allow": True, "type": "c", "major": 231, "minor": 196, "access": "rw"} in config["linux"][
+        "resources"
+    ]["devices"]
+    assert "nodev mount" in refusal(bundle.bind("/dev/infiniband", "nodev").run())
+
+
+def test_bundle_that_is_started_again_loses_its_earlier_grant(machine):
+    bundle = Bundle(machine, **FIFTH).through_wrapper()
+    argv, config = bundle.save(), machine.path(f"{bundle.directory}/config.json")
+    assert usable(machine.run(*argv)) == FIFTH_NODES
+
+    config.write_text(config.read_text().replace("0000:82:00.0", "1"))
+    assert usable(machine.run(*argv)) == {"uverbs1", "umad1", "issm1", "rdma_cm"}
+    config.write_text(config.read_text().replace("MELLANOX_VISIBLE_DEVICES", "UNRELATED"))
+    assert usable(machine.run(*argv)) == set()
+
+
+def test_container_that_asks_for_nothing_keeps_its_config_and_signals(machine):
+    machine.set_policy("broken")
+    bundle = Bundle(machine).through_wrapper()
+    argv, config = (
+        bundle.save("grep SigIgn /proc/self/status"),
+        machine.path(f"{bundle.directory}/config.json"),
+    )
+    before = config.stat()
+
+    assert machine.run(*argv).stdout == Bundle(machine).run("grep SigIgn /proc/self/status").stdout != ""
+    assert config.stat().st_ino == before.st_ino and config.stat().st_mtime_ns == before.st_mtime_ns
+
+
+@pytest.mark.parametrize(
+    "argv", [["--version"], ["--root", "run", "kill", "create", ""], ["update", "--cpu-quota=1", "x"], []]
+)
+def test_other_calls_pass_through_unchanged(machine, argv):
+    echo = machine.write("/srv/work/runc", '#!/bin/sh\nprintf "%s|" "$@"; cat; env | sort; exit 7\n', 0o755)
+    direct = machine.run(echo, *argv, stdin="input", env={"KEPT": "1"})
+
+    wrapped = machine.run(
+        f"{PROGRAM}-runtime", f"--devhook-runtime={echo}", *argv, stdin="input", env={"KEPT": "1"}
+    )
+
+    assert (wrapped.returncode, wrapped.stdout) == (7, direct.stdout)
+
+
+def test_void_container_starts_though_its_bundle_cannot_be_edited(machine):
+    bundle = Bundle(machine, NVIDIA_VISIBLE_DEVICES="void").through_wrapper()
+    argv, config = bundle.save(), f"{bundle.directory}/config.json"
+    machine.run("mount", "--bind", "-o", "ro", config, config, check=True)
+
+    assert usable(machine.run(*argv)) == set()
+
+
+def test_containerd_starts_a_container_through_the_wrapper(machine):
+    programs = f"{machine.repo}/{need_tool('containerd/usr/bin').relative_to(REPO)}"
+    env = {"PATH": f"{programs}:/usr/sbin:/usr/bin"}
+    machine.write(
+        "/etc/containerd/config.toml",
+        'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n',
+    )
+    daemon = machine.spawn(f"{programs}/containerd", "--log-level=fatal", env=env)
+    rootfs, name = machine.image(), f"devhook-test-{os.urandom(4).hex()}"
+
+    def run(value):
+        options = [
+            f"--runc-binary={PROGRAM}-runtime",
+            f"--cgroup=/{name}",
+            f"--env=MELLANOX_VISIBLE_DEVICES={value}",
+        ]
+        options += ["--mount=type=bind,src=/sys,dst=/sys,options=rbind:ro", "--rm", "--rootfs"]
+        return machine.run("ctr", "run", *options, rootfs, name, "/bin/sh", "-c", PROBE, env=env)
+
+    try:
+        while not machine.path("/run/containerd/containerd.sock").exists():
+            assert daemon.poll() is None
+            time.sleep(0.05)
+        done, refused = run("mlx5_4"), run("mlx5_9")
+    finally:
+        daemon.terminate()
+
+    assert (usable(done), shown(done)) == (FIFTH_NODES, FIFTH_ENTRIES)
+    assert "'mlx5_9': no such device" in refusal(refused)

@@ -1,0 +1,59 @@
+"""Times commands for the benchmark, inside a simulated machine. An enroot hook gets what enroot gives it."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from devhook.linux import syscalls
+from devhook.linux.child import run_in_child
+
+CLONE_NEWUSER, PR_SET_DUMPABLE = 0x10000000, 4
+
+
+def enter_job(user, rootfs):
+    """Unprivileged, with root remapped, and with a /dev of its own, so that each node takes a mount."""
+    os.setgroups([])
+    os.setresgid(user, user, user)
+    os.setresuid(user, user, user)
+    syscalls.libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
+    syscalls.unshare(CLONE_NEWUSER | syscalls.CLONE_NEWNS)
+    for name, text in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {user} 1")):
+        Path("/proc/self", name).write_text(text)
+    for source, target in ((rootfs, rootfs), ("/sys", f"{rootfs}/sys")):
+        syscalls.mount(source, target, flags=syscalls.MS_BIND | syscalls.MS_REC)
+    syscalls.mount("tmpfs", f"{rootfs}/dev", "tmpfs")
+
+
+def run_once(case, user, prefix=()):
+    env = {"PATH": "/usr/sbin:/usr/bin", **case.get("env", {})}
+    if case.get("enroot"):
+        enter_job(user, env["ENROOT_ROOTFS"])
+        env["ENROOT_PID"] = str(os.getpid())
+    os.chdir(case.get("cwd", "/"))
+    argv = [*prefix, *case["argv"]]
+    started = time.perf_counter()
+    _, status = os.waitpid(os.posix_spawn(argv[0], argv, env), 0)
+    seconds = time.perf_counter() - started
+    assert status == 0, argv
+    return seconds
+
+
+def peak_kib(case, user):
+    # By way of a small program, because a child's peak starts at that of the process that forks it.
+    report = Path(f"/tmp/peak-{os.urandom(4).hex()}")
+    run_in_child(lambda: run_once(case, user, ["/usr/bin/time", "-f", "%M", "-o", str(report)]))
+    return int(report.read_text())
+
+
+if __name__ == "__main__":
+    order = json.load(sys.stdin)
+    # The first run of each, which warms the caches, gives its memory.
+    results = {
+        name: {"kib": peak_kib(case, order["user"]), "seconds": []} for name, case in order["cases"].items()
+    }
+    for _ in range(order["rounds"]):
+        for name, case in order["cases"].items():
+            results[name]["seconds"].append(run_in_child(lambda case=case: run_once(case, order["user"])))
+    json.dump(results, sys.stdout)

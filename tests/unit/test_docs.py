@@ -1,0 +1,86 @@
+"""The manual says what the product does."""
+
+import ast
+import json
+import re
+import shlex
+import tomllib
+
+import pytest
+
+from devhook.cli.parser import build_parser
+from devhook.metrics.collector import GAUGES
+from devhook.policy import Policy
+from devhook.schemas.policy import POLICY
+from devhook.schemas.published import SCHEMAS
+from tests.support.tools import REPO
+
+PAGES = {path: path.read_text() for path in (REPO / "README.md", *sorted(REPO.glob("docs/*.md")))}
+MANUAL = "\n".join(PAGES.values())
+RECIPES = "".join(re.findall(r"(?s)```sh\n(.*?)```", MANUAL))
+EXAMPLES = dict(re.findall(r"```console\n\$ devhook (.*)\n((?s:.*?))```", MANUAL))
+
+
+def page(name):
+    return PAGES[REPO / "docs" / name]
+
+
+def defaults(schema):
+    return {
+        key: rule["default"] if "default" in rule else defaults(rule)
+        for key, rule in schema["properties"].items()
+    }
+
+
+@pytest.mark.parametrize("command", EXAMPLES)
+def test_example_prints_what_is_shown(devhook, monkeypatch, command):
+    monkeypatch.chdir(REPO)
+
+    assert devhook(*shlex.split(command))[1:] == (EXAMPLES[command], "")
+
+
+@pytest.mark.parametrize(
+    "command", sorted(set(re.findall(r"(?m)^(?:/\S+/)?devhook ([a-z][^#\n]*)", RECIPES)))
+)
+def test_command_line_in_a_recipe_parses(command):
+    assert build_parser().parse_args(shlex.split(command)).action
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            linked = (path.parent / target).resolve()
+            assert linked.exists(), (path.name, target)
+            headings = re.findall(r"(?m)^#+ (.*)", PAGES.get(linked, ""))
+            assert not anchor or anchor in [
+                re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings
+            ]
+
+
+def test_each_message_in_the_list_of_refusals_is_one_that_devhook_gives():
+    trees = (ast.parse(path.read_text()) for path in REPO.glob("hook/**/*.py"))
+    said = "\n".join(
+        str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)
+    )
+    quoted = re.findall(r"`([^`]+)`", " ".join(re.findall(r"(?m)^\| (`.*?) \|", page("refusals.md"))))
+
+    assert len(quoted) > 30 and [text for text in quoted if text not in said] == []
+
+
+def test_example_policy_and_its_page_give_every_default():
+    example = (REPO / "examples/policy.toml").read_text()
+    rows = re.findall(r"(?m)^\| `([\w.]+)` \| `(.*?)` \|", page("policy.md"))
+
+    assert tomllib.loads(re.sub(r"(?m)^#(?=\w)", "", example)) == defaults(POLICY)
+    assert tomllib.loads("\n".join(f"{key} = {value}" for key, value in rows)) == defaults(POLICY)
+    assert all(Policy(tomllib.loads(text)).settings for text in re.findall(r"(?s)```toml\n(.*?)```", MANUAL))
+
+
+def test_every_metric_is_listed():
+    listed = re.findall(r"(?m)^\| `devhook_(\w+)`", page("metrics.md"))
+
+    assert sorted(listed) == sorted([*GAUGES, "refusals_total"])
+
+
+def test_published_schemas_are_current():
+    assert {path.stem: json.loads(path.read_text()) for path in REPO.glob("docs/schemas/*")} == SCHEMAS

@@ -32,8 +32,6 @@ def machine_with(adapters, cgroup_version=None):
     machine.path(PROGRAM).unlink()
     machine.run("mount", "--bind", f"{machine.repo}/dist/devhook", os.path.dirname(PROGRAM), check=True)
     machine.write(HOOK, (REPO / "enroot/hooks.d/99-devhook.sh").read_text(), 0o755)
-    # A cluster has no memlock limit. A test machine does, and the warning is not what is being measured.
-    machine.set_policy('[rdma]\nlow_memlock = "ignore"\n')
     return machine
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from devhook import journal
 from devhook.apply.mounts import apply_mounts
 from devhook.container import Container, OtherContainer
 from devhook.errors import BAD_INPUT, DONE, REFUSED, BadInput, Problem, Refusal, explain
@@ -39,21 +40,20 @@ class Attempt:
             work(self)
         except Exception as error:
             failure = error
-        if failure or self.warnings:
+        for warning in self.warnings:
+            journal.say("warning", warning, self.name)
+        if failure is None:
+            return DONE
+        from devhook.report import Report
+
+        Report(self.name, self.log).failure(failure, self.debug)
+        return BAD_INPUT if isinstance(failure, BadInput) else REFUSED
+
+    def trace(self, text: str) -> None:
+        if self.debug:
             from devhook.report import Report
 
-            report = Report(self.name, self.log)
-            for warning in self.warnings:
-                report.warning(warning)
-            if failure:
-                report.failure(failure, self.debug)
-        return DONE if failure is None else BAD_INPUT if isinstance(failure, BadInput) else REFUSED
-
-    def trace(self, text: str, level: str = "debug") -> None:
-        if self.debug or level != "debug":
-            from devhook.report import Report
-
-            Report(self.name).say(level, text)
+            Report(self.name).debug(text)
 
 
 def settled_plan(request: Request, policy: Policy, target: Target) -> Plan:

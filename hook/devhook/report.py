@@ -1,10 +1,7 @@
-"""Refusals and warnings, delivered to the person, the journal and `devhook why`."""
+"""Refusals and debug logs, delivered to the person, the journal and `devhook why`."""
 
 import json
 import os
-import socket
-import struct
-import sys
 import traceback
 from collections.abc import MutableMapping
 from contextlib import suppress
@@ -13,14 +10,13 @@ from typing import Any
 
 import structlog
 
+from devhook import journal
 from devhook.errors import BadInput, Problem, Refusal, explain, printable, shorten
 from devhook.files import read_attribute
 from devhook.linux import syscalls
 from devhook.records.refusals import record_refusal
 
-_PRIORITIES = {"error": 3, "warning": 4, "info": 6, "debug": 7}
 _MAX_PROBLEMS = 200
-_MAX_DATAGRAM = 60_000
 
 
 class Report:
@@ -28,16 +24,11 @@ class Report:
         self.name = name
         self.runtime_log = log
         self.log = structlog.wrap_logger(
-            structlog.ReturnLogger(),
-            processors=[structlog.processors.add_log_level, _render, _to_journal, _to_stderr],
-            container=printable(shorten(name, 256)),
+            structlog.ReturnLogger(), processors=[_render, _deliver], container=name
         )
 
-    def say(self, level: str, text: str) -> None:
-        getattr(self.log, level)(text)
-
-    def warning(self, text: str) -> None:
-        self.say("warning", text)
+    def debug(self, text: str) -> None:
+        self.log.debug(text)
 
     def failure(self, error: Exception, debug: bool) -> None:
         if debug:
@@ -78,31 +69,9 @@ def _render(_logger: object, level: str, event: MutableMapping[str, Any]) -> Mut
     return {**event, "message": render(label + event["event"], event.get("problems", []))}
 
 
-def _to_journal(_logger: object, level: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    """pyxis and the engines hide what a hook that succeeds has said."""
-    message = event["message"].encode()[:_MAX_DATAGRAM]
-    fields = {
-        b"MESSAGE": message,
-        b"PRIORITY": b"%d" % _PRIORITIES[level],
-        b"SYSLOG_IDENTIFIER": b"devhook",
-        b"CONTAINER_ID_FULL": event["container"].encode(),
-    }
-    native = b"".join(
-        b"%s\n%s%s\n" % (key, struct.pack("<Q", len(value)), value) for key, value in fields.items()
-    )
-    syslog = b"<%d>%s" % (8 + _PRIORITIES[level], message.replace(b"\n", b" "))
-    for address, datagram in (("/run/systemd/journal/socket", native), ("/dev/log", syslog)):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.settimeout(0.2)
-            sender.sendto(datagram, address)
-            break
-    return event
-
-
-def _to_stderr(_logger: object, _level: str, event: MutableMapping[str, Any]) -> str:
+def _deliver(_logger: object, level: str, event: MutableMapping[str, Any]) -> str:
     message: str = event["message"]
-    with suppress(OSError):
-        print(message, file=sys.stderr, flush=True)
+    journal.deliver(level, message, event["container"])
     return message
 
 
@@ -123,7 +92,7 @@ def _tell_crun(message: str) -> None:
             stderr = syscalls.pidfd_getfd(os.pidfd_open(parent), 2)
         except (OSError, AttributeError):
             stderr = os.open(f"/proc/{parent}/fd/2", os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK)
-        os.write(stderr, f"{message}\n".encode()[:_MAX_DATAGRAM])
+        os.write(stderr, f"{message}\n".encode()[: journal.MAX_BYTES])
 
 
 def _append_to_log(path: str, as_json: bool, message: str) -> None:

@@ -8,7 +8,7 @@ from tests.support.machine import PROGRAM
 from tests.support.oci import Bundle, usable
 
 # Beside what `import os` brings, and with each one's private helpers.
-ALWAYS = {"__future__", "ctypes", "errno", "gc", "struct", "types"}
+ALWAYS = {"__future__", "ctypes", "errno", "gc", "struct", "time", "types"}
 WITH_JSON = {
     "collections",
     "copyreg",
@@ -21,9 +21,14 @@ WITH_JSON = {
     "re",
     "reprlib",
 }
-# Ours that only people's commands, refusals and warnings need.
+# Ours that only people's commands and refusals need.
 SLOW = {"cli", "health", "metrics", "nvml", "report", "samples", "settle", "snapshot", "truth", "wiring"}
-REQUEST = {"MELLANOX_VISIBLE_DEVICES": "0", "NVIDIA_VISIBLE_DEVICES": f"0,{VGPU_UUIDS[0]}"}
+REQUEST = {
+    "MELLANOX_VISIBLE_DEVICES": "0",
+    "NVIDIA_VISIBLE_DEVICES": f"0,{VGPU_UUIDS[0]}",
+    # Every CUDA image has this, and it draws a warning.
+    "NVIDIA_REQUIRE_CUDA": "cuda>=12.4",
+}
 
 LOGGING_PROGRAM = """#!{python} -IS
 import os, sys
@@ -48,7 +53,7 @@ def test_success_path_imports_only_what_is_listed(simulate, door, cgroup_version
     host.mdev("0000:05:00.0", VGPU_UUIDS[0], "nvidia-258", "GRID RTX6000-3Q", 70)
     host.nodes["/dev/vfio/70"]["mode"] = 0o666
     machine = simulate(host, cgroup_version)
-    machine.set_policy('deny = ["mlx5_1"]\n[rdma]\nlow_memlock = "ignore"  # here\n[expect]\nmellanox = 2\n')
+    machine.set_policy('deny = ["mlx5_1"]\n[rdma]\nlow_memlock = "warn"  # here\n[expect]\nmellanox = 2\n')
     machine.write(PROGRAM, LOGGING_PROGRAM.format(python=machine.python), 0o755)
 
     done = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from devhook import journal
 from devhook.container import OtherContainer
 from devhook.documents import load_json
 from devhook.entry.bundle import Bundle
@@ -37,7 +38,7 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
             return
         bundle.validate()
         if bundle.is_for_vm() or _called_by_vm_runtime(state):
-            attempt.trace(f"{request} is left to the VM runtime", "info")
+            journal.say("info", f"{request} is left to the VM runtime", attempt.name)
             return
         container = _container(state, bundle)
         container.check(document_name(state_path))

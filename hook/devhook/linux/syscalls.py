@@ -1,4 +1,4 @@
-"""System calls that Python 3.11 lacks, each raising OSError with what it was done to."""
+"""System calls that Python 3.11 lacks, or has only in a slow module. An OSError says what failed."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ CLONE_NEWNS = 0x20000
 CAP_DAC_OVERRIDE, CAP_IPC_LOCK = 1, 14
 
 _AT_FDCWD = -100
+_AF_UNIX, _SOCK_DGRAM, _MSG_DONTWAIT = 1, 2, 0x40
 _CAPABILITY_VERSION_3 = 0x20080522
 _PIDFD_GETFD = 438  # On every architecture.
 
@@ -55,3 +56,13 @@ def capset(mask: int) -> None:
 
 def pidfd_getfd(pidfd: int, fd: int) -> int:
     return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_GETFD, pidfd, fd, 0))), "pidfd_getfd")
+
+
+def send_datagram(path: str, data: bytes) -> None:
+    """To a Unix socket, without waiting for room in its queue."""
+    address = bytes(ctypes.c_ushort(_AF_UNIX)) + os.fsencode(path)
+    fd = checked(libc.socket(_AF_UNIX, _SOCK_DGRAM | os.O_CLOEXEC, 0), path)
+    try:
+        checked(libc.sendto(fd, data, ctypes.c_size_t(len(data)), _MSG_DONTWAIT, address, len(address)), path)
+    finally:
+        os.close(fd)

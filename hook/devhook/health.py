@@ -101,7 +101,15 @@ def _gpu_findings(planning: Planning) -> Iterator[Finding]:
         level = "error" if inventory.nvml_library() else "warning"
         remedy = "nvidia-smi; dmesg | grep -i nvrm" if inventory.nvml_library() else "set nvidia.driver_root"
         yield Finding(level, "every GPU", f"cannot tell whether it answers: {error}", remedy)
-    if gpus := [gpu for gpu in inventory.gpus() if not gpu.serves_vgpus]:
+    gpus = [gpu for gpu in inventory.gpus() if not gpu.serves_vgpus]
+    for gpu in gpus:
+        # Only a warning, because some sites make instances in each job's prolog.
+        if gpu.mig_mode and not gpu.migs and not planning.policy.denies(gpu):
+            remedy = f"nvidia-smi mig -i {gpu.bdf} -cgi PROFILE -C, or nvidia-smi -i {gpu.bdf} -mig 0"
+            yield Finding(
+                "warning", gpu.label, "it is in MIG mode with no instance, so CUDA sees no GPU", remedy
+            )
+    if gpus:
         add_support(planning, gpus)
         for problem in planning.plan.problems:
             absent = [node for node in planning.plan.absent.values() if node.fault == problem.text]

@@ -56,11 +56,20 @@ def each_gpu(nvml: Any) -> Iterator[tuple[Any, Json]]:
             uuid = nvml.nvmlDeviceGetUUID(handle)
         except nvml.NVMLError:
             continue  # One lost GPU must not take the others with it.
-        yield handle, {"index": index, "bdf": bdf, "uuid": uuid, "migs": list(_migs(nvml, handle))}
+        mig = {"mig_mode": _in_mig_mode(nvml, handle), "migs": list(_migs(nvml, handle))}
+        yield handle, {"index": index, "bdf": bdf, "uuid": uuid, **mig}
 
 
 def identities(nvml: Any) -> list[Json]:
     return [gpu for _, gpu in each_gpu(nvml)]
+
+
+def _in_mig_mode(nvml: Any, gpu: Any) -> bool:
+    try:
+        current, _pending = nvml.nvmlDeviceGetMigMode(gpu)
+    except nvml.NVMLError:
+        return False  # It has no such mode.
+    return bool(current)
 
 
 def _migs(nvml: Any, gpu: Any) -> Iterator[Json]:

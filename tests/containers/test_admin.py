@@ -216,6 +216,20 @@ def test_snapshot_of_a_live_host_replays_its_plans(simulate):
     assert not any(secret in snapshot for secret in ("5a3c9e1", "c0ffee", "b859", "login-node-7"))
 
 
+def test_doctor_warns_of_a_gpu_in_mig_mode_with_no_instance(simulate):
+    host = gpu_node()
+    host.mig(0, gi=2)
+    machine = simulate(host)
+    install_libraries(machine)
+    nvml_reports(machine, host, extra="mig-mode")
+    machine.write("/srv/work/snapshot.json", machine.devhook("snapshot", check=True).stdout)
+
+    for source in ("--engine=none", "--host=/srv/work/snapshot.json"):
+        said = machine.devhook("doctor", source, check=True).stdout
+        (warning,) = (line for line in said.splitlines() if "MIG mode with no instance" in line)
+        assert host.nvml[-1]["bdf"] in warning
+
+
 def test_watch_keeps_cdi_specs_fresh(machine):
     def names():
         return [device["name"] for device in json.loads(spec.read_text())["devices"]]

@@ -1,6 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1, for the real Python binding to load. It answers from a file of lines:
- *   gpu BUS_ID UUID MILLIWATTS     mig UUID GI CI     process PID BYTES SM_PERCENT     lost     hang
- * mig, process and lost belong to the gpu before them. */
+ *   gpu BUS_ID UUID MILLIWATTS     mig UUID GI CI     process PID BYTES SM_PERCENT     mig-mode     lost     hang
+ * All but hang belong to the gpu before them. */
 #include <stdio.h>
 #include <string.h>
 #include <sys/time.h>
@@ -13,7 +13,7 @@ struct sample { unsigned pid; unsigned long long time; unsigned sm, memory, enco
 struct pci { char legacy[16]; unsigned numbers[5]; char bus_id[32]; };
 struct device {
     char bus_id[32], uuid[96];
-    unsigned milliwatts, gi, ci, lost, mig_count, process_count, sm[MAX];
+    unsigned milliwatts, gi, ci, lost, mig_mode, mig_count, process_count, sm[MAX];
     struct process processes[MAX];
     struct device *migs;
 };
@@ -40,6 +40,8 @@ int nvmlInitWithFlags(unsigned flags)
         } else if (!strcmp(word, "process")) {
             unsigned n = gpu->process_count++;
             fields = fscanf(file, "%u %llu %u", &gpu->processes[n].pid, &gpu->processes[n].bytes, &gpu->sm[n]);
+        } else if (!strcmp(word, "mig-mode")) {
+            gpu->mig_mode = 1;
         } else if (!strcmp(word, "lost")) {
             gpu->lost = 1;
         } else if (!strcmp(word, "hang")) {
@@ -63,7 +65,7 @@ int nvmlDeviceGetGraphicsRunningProcesses_v3(struct device *d, unsigned *count, 
 int nvmlDeviceGetMigMode(struct device *d, unsigned *current, unsigned *pending)
 {
     *current = *pending = 1;
-    return d->mig_count ? OK : NOT_SUPPORTED;
+    return d->mig_mode || d->mig_count ? OK : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetMigDeviceHandleByIndex(struct device *d, unsigned n, struct device **mig)

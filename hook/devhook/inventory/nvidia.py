@@ -27,6 +27,8 @@ class Gpu(Device):
         self.model = facts.get("Model", "")
         self.uuid = ""
         self.migs: list[Mig] = []
+        # Known only once NVML has been asked.
+        self.mig_mode = False
         self.serves_vgpus = any(
             host.entries(f"{self.path}/{entry}")
             for entry in ("mdev_supported_types", "virtfn0/mdev_supported_types", "virtfn0/nvidia")
@@ -113,7 +115,7 @@ def identify(gpus: list[Gpu], answers: list[Json]) -> None:
             gpu.index = None
             gpu.mark_dead("NVML does not list it")
             continue
-        gpu.index = answer["index"]
+        gpu.index, gpu.mig_mode = answer["index"], answer.get("mig_mode", False)
         if not gpu.uuid:
             gpu.learn_uuid(answer["uuid"])
         instances = {(instance["gi"], instance["ci"]): instance for instance in answer["migs"]}

@@ -53,7 +53,7 @@ def readings(nvml: Any) -> list[Json]:
         compute, graphics = (maybe(listing, handle) for listing in listings)
         memory = None if compute is None else {p.pid: p.usedGpuMemory for p in (*(graphics or ()), *compute)}
         use, reason = None, "mig"
-        if not (maybe(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+        if not gpu["mig_mode"]:
             use, reason = _utilisation(nvml, handle)
         milliwatts = maybe(nvml.nvmlDeviceGetPowerUsage, handle)
         gpus.append({**gpu, "milliwatts": milliwatts, "memory": memory, "use": use, "no_samples": reason})

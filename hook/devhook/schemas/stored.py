@@ -43,7 +43,8 @@ _NODE = record(
     closed=True,
 )
 _MIG = whole(index=COUNT, uuid=TEXT, gi=COUNT, ci=COUNT)
-_NVML = record({"error": TEXT, "gpus": array(whole(index=COUNT, bdf=TEXT, uuid=TEXT, migs=array(_MIG)))})
+_GPU = {"index": COUNT, "bdf": TEXT, "uuid": TEXT, "migs": array(_MIG)}
+_NVML = record({"error": TEXT, "gpus": array(record({**_GPU, "mig_mode": FLAG}, *_GPU))})
 SNAPSHOT = published(
     "devhook host snapshot",
     record(

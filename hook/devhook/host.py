@@ -47,6 +47,15 @@ class Host:
     def is_nodev(self, path: str) -> bool:
         return bool(os.statvfs(path).f_flag & os.ST_NODEV)
 
+    def is_off_bus(self, function: str) -> bool:
+        """A PCI function that has gone stays in sysfs, and its config space reads as all ones."""
+        try:
+            with open(f"{function}/config", "rb", buffering=0) as config:
+                # The revision and class: a healthy virtual function has all ones for its ids.
+                return os.pread(config.fileno(), 4, 8) == b"\xff" * 4
+        except OSError:
+            return False
+
     def ask_nvml(self, library: str) -> Json:
         from devhook.nvml import ask, identities
 

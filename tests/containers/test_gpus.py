@@ -252,3 +252,21 @@ def test_ordinary_cuda_image_starts_with_a_warning_at_most(machine):
 
     assert usable(done) == {"nvidia0", "nvidia1", "nvidia2", "nvidia3", *CONTROL}
     assert rows(done, "is") == [["/.devhook-driver/nvidia-smi"]]
+
+
+def test_gpu_that_has_fallen_off_the_bus_refuses_and_its_neighbours_start(machine):
+    for bdf, config in (("1a", b"\xff" * 8 + b"\xa1\x00\x02\x03"), ("1b", b"\xff" * 64)):
+        machine.write(f"/sys/bus/pci/devices/0000:{bdf}:00.0/config", config)
+    machine.write("/srv/work/snapshot.json", machine.devhook("snapshot", check=True).stdout)
+    dead = "0000:1b:00.0 (nvidia1): it does not answer: it has fallen off the PCI bus"
+
+    assert dead in refusal(gpus(machine, "all").run())
+    assert usable(gpus(machine, "0").run()) == {"nvidia0", *CONTROL}
+    assert dead in machine.devhook("list", "--host=/srv/work/snapshot.json").stdout
+
+
+def test_list_shows_a_gpu_that_only_nvml_finds_lost(machine):
+    nvml_reports(machine, gpu_node(), extra="lost")
+
+    statuses = [device["status"] for device in machine.json("list")["devices"] if device["kind"] == "gpu"]
+    assert statuses == ["ok", "ok", "ok", "broken"]

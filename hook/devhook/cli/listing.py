@@ -42,6 +42,8 @@ _TABLES: dict[tuple[str, ...], dict[str, str]] = {
 
 def run(options: Namespace) -> int:
     inventory, policy = open_inventory(options)
+    if inventory.gpus():
+        inventory.identify_gpus()
     devices = [describe(device, inventory, policy) for device in inventory.everything()]
     if options.json:
         print_json({"devices": devices})

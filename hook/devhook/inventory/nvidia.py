@@ -39,6 +39,8 @@ class Gpu(Device):
             self._add_migs(host)
         else:
             self.mark_dead("the driver gives it no minor")
+        if host.is_off_bus(self.path):
+            self.mark_dead("it has fallen off the PCI bus")
         if "Yes" in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
             self.foreign = Problem(self.label, "the driver excludes it", "see NVreg_ExcludedGpus")
         # A GPU that is not initialised has question marks here.
@@ -58,7 +60,8 @@ class Gpu(Device):
 
     def mark_dead(self, cause: str) -> None:
         remedy = f"dmesg | grep -i nvrm; nvidia-smi --gpu-reset -i {self.bdf}"
-        self.faults.append(Problem(self.label, f"it does not answer: {cause}", remedy))
+        if not self.faults:
+            self.faults.append(Problem(self.label, f"it does not answer: {cause}", remedy))
 
     def drm_nodes(self, host: Host) -> list[Node]:
         names = [name for name in host.entries(f"{self.path}/drm") if name.startswith(("card", "renderD"))]

@@ -55,6 +55,7 @@ SNAPSHOT = published(
             "files": mapping(TEXT),
             "links": mapping(TEXT),
             "nodes": mapping(_NODE),
+            "off_bus": array(TEXT),
             "nvml": _NVML,
             "policy": {"type": "object"},
         },

@@ -84,6 +84,9 @@ class SnapshotHost(Host):
     def is_nodev(self, path: str) -> bool:
         return False
 
+    def is_off_bus(self, function: str) -> bool:
+        return function in self.snapshot.get("off_bus", ())
+
     def ask_nvml(self, library: str) -> Json:
         answer: Json = self.snapshot.get("nvml", {})
         return (

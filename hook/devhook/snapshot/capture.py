@@ -94,6 +94,11 @@ class Recorder(Host):
             self.snapshot["nodes"][self.realpath(path)]["denied"] = name
         return code
 
+    def is_off_bus(self, function: str) -> bool:
+        if gone := self.host.is_off_bus(function):
+            self.snapshot.setdefault("off_bus", []).append(function)
+        return gone
+
     def ask_nvml(self, library: str) -> Json:
         self.snapshot["nvml"] = answer = self.host.ask_nvml(library)
         return answer
@@ -120,7 +125,7 @@ def capture(host: Host, policy: Policy) -> Json:
     recorder = Recorder(host)
     _look_at_everything(recorder, policy)
     tree = {
-        section: dict(sorted(content.items())) if section != "nvml" else content
+        section: dict(sorted(content.items())) if section in ("files", "links", "nodes") else content
         for section, content in recorder.snapshot.items()
     }
     snapshot = {

@@ -3,6 +3,7 @@
 import pytest
 
 from devhook.errors import BadInput
+from devhook.plan.target import Grants
 from devhook.samples import aws_p4d, azure_ndv5, dgx2, dual_port, gpu_node, six_adapters
 from devhook.samples.builder import SimulatedHost
 from tests.support.plans import chosen, given, plan_for, refused
@@ -265,6 +266,42 @@ def test_auto_passes_over_a_port_that_is_down_and_needs_a_gpu():
 
     assert chosen(plan_for(host, nvidia="0", mellanox="auto")) == ["nvidia0", "mlx5_1"]
     assert "no GPU to be near" in refused(plan_for(host, mellanox="auto"))
+
+
+def test_auto_refuses_only_where_the_nearest_adapter_is_broken():
+    host = SimulatedHost()
+    host.nvidia_driver()
+    for bus in ("10", "20"):
+        host.gpu(f"0000:{bus}:01.0")
+    host.function("0000:10:02.0", "15b3:101b", "0x020700", "")
+    host.mellanox("0000:20:02.0")
+
+    assert "0000:10:02.0: it has no driver" in refused(plan_for(host, nvidia="0", mellanox="auto"))
+    assert chosen(plan_for(host, nvidia="1", mellanox="auto")) == ["nvidia1", "mlx5_0"]
+    assert chosen(plan_for(host, nvidia="0", mellanox="auto,^10:02.0")) == ["nvidia0", "mlx5_0"]
+    assert chosen(plan_for(host, {"deny": ["10:02.0"]}, nvidia="0", mellanox="auto")) == ["nvidia0", "mlx5_0"]
+
+
+def test_auto_warns_of_a_missing_adapter_and_of_another_machines_topology():
+    (short,) = plan_for(gpu_node(), {"expect": {"mellanox": 3}}, nvidia="0", mellanox="auto").warnings
+    assert "it has 2 of the 3 expected" in short
+
+    host = azure_ndv5()
+    host.files["/etc/nccl/topology.xml"] = aws_p4d().files["/etc/nccl/topology.xml"]
+    (wrong,) = plan_for(host, nvidia="0", mellanox="auto").warnings
+    assert "/etc/nccl/topology.xml does not place 0001:00:00.0" in wrong
+
+
+def test_auto_in_a_pod_follows_the_gpus_that_it_holds():
+    def in_pod(*paths):
+        target = {"namespace": "hpc", "grants": Grants(set(paths))}
+        return plan_for(host, {"allow_namespaces": ["hpc"]}, target=target, nvidia="all", mellanox="auto")
+
+    host = gpu_node()
+    assert "no GPU to be near" in refused(in_pod())
+    assert chosen(in_pod("/dev/nvidia2")) == ["mlx5_1"]
+    del host.nodes["/dev/nvidia2"]
+    assert chosen(in_pod("/dev/nvidia2")) == ["mlx5_1"]
 
 
 @pytest.mark.parametrize("text", ["", "<system>", "<system/>"])

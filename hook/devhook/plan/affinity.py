@@ -20,22 +20,29 @@ if TYPE_CHECKING:
 Position = tuple[list[str], int | None]
 
 
-def nearest_adapters(planning: Planning, selection: Selection, adapters: list[Adapter]) -> list[Device]:
-    host, grants = planning.host, planning.target.grants
-    gpus = planning.gpus or [
-        gpu for gpu in planning.inventory.gpus() if gpu.nodes and grants.holds(gpu.nodes[0])
-    ]
+def nearest_adapters(
+    planning: Planning, selection: Selection, adapters: list[Adapter], idle: list[Device]
+) -> list[Device]:
+    host = planning.host
+    gpus = planning.gpus or planning.held_gpus()
     if not gpus:
         remedy = "request GPUs with NVIDIA_VISIBLE_DEVICES, or name the adapters"
         planning.refuse(str(selection), "the container has no GPU to be near", remedy)
         return []
-    candidates = list(filter(planning.is_available, adapters))
+    available = list(filter(planning.is_available, adapters))
     # The nearest adapter is no use while its link is down.
-    candidates = [adapter for adapter in candidates if adapter.is_active(host)] or candidates
+    candidates: list[Device] = [*([adapter for adapter in available if adapter.is_active(host)] or available)]
+    # One that is broken is chosen like any other, and refuses: a further one would be slow in silence.
+    candidates += [device for device in idle if device.faults and planning.is_available(device)]
     if not candidates:
         planning.refuse(str(selection), "there is no adapter to choose from", "devhook list")
         return []
     topology = read_topology(host, planning.policy.topology_file)
+    if topology and (unplaced := [gpu.bdf for gpu in gpus if gpu.bdf not in topology]):
+        text = f"{planning.policy.topology_file} does not place {', '.join(unplaced)}"
+        planning.by_policy(
+            "warn", str(selection), text, "name this machine type's file as rdma.topology_file"
+        )
     positions = {
         device: topology.get(device.bdf) or (pci.branch(device.path)[:-1], pci.numa_node(host, device.bdf))
         for device in (*gpus, *candidates)

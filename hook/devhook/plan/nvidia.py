@@ -32,8 +32,10 @@ def plan_gpus(planning: Planning, selection: Selection) -> list[Device]:
     if mode == "inject":
         _inject(planning, accepted, choice)
         return vgpus
-    if held := [gpu for gpu in gpus if gpu.nodes and planning.target.grants.holds(gpu.nodes[0])]:
-        planning.gpus = choice.named or [*held]
+    held, target = planning.held_gpus(), planning.target
+    # A CUDA image's `all` stands for every GPU only where something will act on it.
+    if held or not (target.toolkit or target.grants.whole_dev):
+        planning.gpus = choice.named or held
     if mode == "verify":
         others = [device for gpu in gpus for device in (gpu, *gpu.migs)]
         planning.audit(choice.named, others, nvidia_support.essential_nodes(planning))

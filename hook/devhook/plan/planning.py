@@ -88,6 +88,14 @@ class Planning:
     def is_available(self, device: Device) -> bool:
         return not device.foreign and not self.policy.denies(device)
 
+    def held_gpus(self) -> list[Device]:
+        """Those that the spec grants. The GPU Operator's nodes are not in the host's own /dev."""
+        grants = self.target.grants
+        firsts = ((gpu, gpu.nodes[0]) for gpu in self.inventory.gpus() if gpu.nodes)
+        return [
+            gpu for gpu, node in firsts if grants.holds(node) or (node.absent and node.path in grants.paths)
+        ]
+
     def select(self, selection: Selection, catalog: Catalog, injecting: bool) -> Choice:
         choice = Choice()
         keys = [*selection.named, *selection.excluded]
@@ -189,10 +197,9 @@ class Planning:
                 audit.incidental = by_directory or bool(device.foreign)
                 self.plan.audits.append(audit)
 
-    def expect(self, family: str) -> None:
-        problem = shortfall(self.inventory, self.policy, family)
-        if problem:
-            self.plan.problems.append(problem)
+    def expect(self, family: str, setting: str = "refuse") -> None:
+        if problem := shortfall(self.inventory, self.policy, family):
+            self.by_policy(setting, problem.subject, problem.text, problem.remedy)
 
     def cover_nodes(self, directory: str, nodes: Iterable[Node], staying: Iterable[Node]) -> None:
         """Where a directory of nodes is the host's own, selection takes a cover."""

@@ -25,13 +25,17 @@ def plan_rdma(planning: Planning, selections: list[Selection]) -> None:
     for selection in selections:
         catalog = _catalog(planning, adapters, selection.variable == MELLANOX)
         choice = planning.select(selection, catalog, planning.may_inject)
+        family = "mellanox" if selection.variable == MELLANOX else "rdma"
         if selection.auto and planning.may_inject:
             from devhook.plan.affinity import nearest_adapters
 
             candidates = [a for a in adapters if a in catalog.members and a not in choice.excluded]
-            choice.implied += nearest_adapters(planning, selection, candidates)
+            idle = [device for device in catalog.idle() if device.bdf not in selection.excluded]
+            choice.implied += nearest_adapters(planning, selection, candidates, idle)
+            # A card that has left the bus may have been the nearest, or may not.
+            planning.expect(family, "warn")
         if selection.all and planning.may_inject:
-            planning.expect("mellanox" if selection.variable == MELLANOX else "rdma")
+            planning.expect(family)
         chosen.update(dict.fromkeys(choice.devices))
         named += choice.named
         scope.update(catalog.members)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from devhook.samples import VGPU_UUIDS, aws_p4d, gpu_node, vgpu
-from tests.support.oci import Bundle, refusal, shown, usable
+from tests.support.oci import Bundle, nodes, refusal, shown, usable
 
 CUDA_IMAGE = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
 GPU_ONE = ("/dev/nvidia1", "/dev/nvidiactl", "/dev/nvidia-uvm")
@@ -120,6 +120,21 @@ def test_legacy_hook_is_verified_and_adapters_are_still_given(machine):
 
     assert usable(served(*GPU_ONE)) == GPU_ONE_NODES | {"uverbs0", "umad0", "issm0", "rdma_cm"}
     assert "/dev/nvidia-uvm is missing" in refusal(served(*GPU_ONE[:2]))
+
+
+def test_mig_manager_beside_the_legacy_hook_is_not_judged_by_other_instances_caps(simulate):
+    host = gpu_node()
+    host.mig(0, gi=1)
+    host.mig(1, gi=1)
+    machine = simulate(host)
+    bundle = Bundle(machine, NVIDIA_VISIBLE_DEVICES="1", NVIDIA_MIG_MONITOR_DEVICES="all")
+    bundle.grant(*GPU_ONE, "/dev/nvidia-caps/nvidia-cap147", "/dev/nvidia-caps/nvidia-cap148")
+    del bundle.linux["devices"]
+    bundle.hooks["prestart"].insert(0, legacy_hook(machine, *GPU_ONE, "/dev/nvidia-caps"))
+
+    found = nodes(bundle.run())
+
+    assert (found["nvidia-caps/nvidia-cap148"], found["nvidia-caps/nvidia-cap13"]) == ("opens", "denied")
 
 
 def test_legacy_hook_that_runs_later_is_not_forestalled(machine):

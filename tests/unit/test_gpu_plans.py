@@ -256,3 +256,15 @@ def test_cdi_grant_to_a_pod_does_not_mind_the_owner_on_the_host():
         return plan_for(vgpu(), uid=107, target={"by_cdi": True, "namespace": namespace}, vfio=VGPU_UUIDS[0])
 
     assert given(plan("vms")) == {"70", "vfio"} and "closed to uid 107" in refused(plan(None))
+
+
+@pytest.mark.parametrize("variable", ["NVIDIA_IMEX_CHANNELS", "NVIDIA_MIG_MONITOR_DEVICES"])
+def test_keyword_takes_any_case_in_every_variable(host, variable):
+    host.write("/proc/driver/nvidia/capabilities/mig", monitor="DeviceFileMinor: 2")
+    host.node("/dev/nvidia-caps/nvidia-cap2", MAJORS["nvidia-caps"], 2, 0o444)
+    lower, upper = (
+        given(plan_for(host, target={"sys_admin": True}, nvidia="0", **{variable: word}))
+        for word in ("all", "ALL")
+    )
+
+    assert lower == upper

@@ -95,7 +95,7 @@ def _minors(host: Host, prefix: str) -> list[str]:
 def _add_imex_channels(planning: Planning) -> None:
     variable, host = "NVIDIA_IMEX_CHANNELS", planning.host
     # In the toolkit too, a bare `all` gives no channel.
-    words = [word for word in planning.request.words(variable) if word not in ("all", "none", "void")]
+    words = [word for word in planning.request.words(variable) if word.lower() not in ("all", "none", "void")]
     number = major(host, "nvidia-caps-imex-channels") if words else ""
     for word in words:
         if not (word.isdecimal() and len(word) < 8 and int(word) <= _MAX_IMEX_CHANNEL):
@@ -112,7 +112,7 @@ def _add_imex_channels(planning: Planning) -> None:
 def _add_mig_management(planning: Planning) -> None:
     for role in ("config", "monitor"):
         variable = f"NVIDIA_MIG_{role.upper()}_DEVICES"
-        words = planning.request.words(variable)
+        words = [word.lower() for word in planning.request.words(variable)]
         if words and (words != ["all"] or not planning.target.sys_admin):
             planning.refuse(
                 variable, "it takes only `all`, and only with CAP_SYS_ADMIN", "--cap-add SYS_ADMIN"

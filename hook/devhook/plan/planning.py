@@ -194,6 +194,10 @@ class Planning:
                 if self.target.privileged or grants.whole_dev:
                     audit.nodes = [first]
                 by_directory = grants.whole_dev or (grants.presents(first) and first.path not in grants.paths)
+                # For MIG management, NVIDIA's hook mounts the directory that has every instance's caps.
+                by_directory |= (
+                    device.kind == "mig" and bool(self.target.toolkit) and not grants.presents(first)
+                )
                 audit.incidental = by_directory or bool(device.foreign)
                 self.plan.audits.append(audit)
 

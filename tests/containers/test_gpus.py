@@ -270,3 +270,17 @@ def test_list_shows_a_gpu_that_only_nvml_finds_lost(machine):
 
     statuses = [device["status"] for device in machine.json("list")["devices"] if device["kind"] == "gpu"]
     assert statuses == ["ok", "ok", "ok", "broken"]
+
+
+def test_start_on_another_driver_leaves_a_container_that_shares_its_root_working(machine):
+    first = gpus(machine, "0")
+    add_glibc(machine, first.rootfs, "debian")
+    first.start()
+    before = first.exec("cuda-program").stdout
+    machine.write("/sys/module/nvidia/version", "560.35.03\n")
+    machine.write("/usr/lib64/libcuda.so.560.35.03", "")
+    second = gpus(machine, "1", NVIDIA_DRIVER_CAPABILITIES="compute")
+    machine.run("mount", "--bind", first.rootfs, second.rootfs, check=True)
+
+    assert "nvidia1" in usable(second.run())
+    assert first.exec("cuda-program").stdout == before

@@ -2,8 +2,11 @@
 
 import pytest
 
+from devhook.policy import Policy
 from devhook.samples import VGPU_UUIDS, gpu_node, vgpu
 from devhook.samples.builder import DRIVER_VERSION, MAJORS, SimulatedHost
+from devhook.snapshot import SnapshotHost
+from devhook.snapshot.capture import capture
 from tests.support.plans import chosen, given, plan_for, refused
 
 THIRD = "GPU-5a3c9e12-7b2d-4f60-8c11-0d9e8f7a6b5c"
@@ -140,7 +143,13 @@ def test_missing_libcuda_refuses_unless_the_image_carries_the_driver(host):
 
 @pytest.mark.parametrize(
     ("directory", "root"),
-    [("/usr/lib/x86_64-linux-gnu/nvidia/current", ""), ("/opt/nv", ""), ("/usr/lib64", "/run/driver")],
+    [
+        ("/usr/lib/x86_64-linux-gnu/nvidia/current", ""),
+        ("/usr/lib/x86_64-linux-gnu/nvidia/tesla-470", ""),
+        ("/opt/nv", ""),
+        ("/usr/lib64", "/run/driver"),
+        ("/lib64", "/usr/local/nvidia"),
+    ],
 )
 def test_libraries_are_found_where_drivers_put_them(directory, root):
     host = SimulatedHost()
@@ -148,9 +157,11 @@ def test_libraries_are_found_where_drivers_put_them(directory, root):
     host.gpu("0000:10:00.0")
     host.files["/etc/ld.so.conf.d/nv.conf"] = "# NVIDIA\n/opt/nv\n"
 
-    plan = plan_for(host, {"nvidia": {"driver_root": root or "/"}}, nvidia="0")
+    policy = {"nvidia": {"driver_root": root or "/"}}
 
-    assert plan.files[0].source == f"{root}{directory}/libcuda.so.{DRIVER_VERSION}"
+    for source in (host, capture(SnapshotHost(host.snapshot()), Policy(policy))):
+        plan = plan_for(source, policy, nvidia="0")
+        assert plan.files[0].source == f"{root}{directory}/libcuda.so.{DRIVER_VERSION}"
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,9 @@ def add_files(root: Root, files: list[DriverFile], label: str) -> None:
         for file in files:
             make_mount_point(holder.fd, file.names[0])
             bind(file.source, holder.fd, file.names[0], read_only=True)
+            # Nodes that share a root can have different drivers, so the root's links must name no version.
+            for alias in file.names[1:]:
+                os.symlink(file.names[0], alias, dir_fd=holder.fd)
         make_read_only(holder.fd)
     _cover_cached_copies(root, files)
     libraries = _library_directory(root)
@@ -86,7 +89,7 @@ def _library_directory(root: Root) -> str:
 
 
 def _provide(root: Root, directory: Place, name: str, file: DriverFile) -> None:
-    path, target = f"{directory.path}/{name}", f"{HOLDER}/{file.names[0]}"
+    path, target = f"{directory.path}/{name}", f"{HOLDER}/{name}"
     if existing := root.find(path):
         with existing:
             if not stat.S_ISREG(os.fstat(existing.fd).st_mode):

@@ -59,10 +59,12 @@ class Driver:
         self.directories = list(dict.fromkeys(self.root + directory for directory in self._search_path()))
 
     def _search_path(self) -> list[str]:
-        directories = [
-            f"/usr/lib/{triplet}{below}" for triplet in TRIPLETS for below in ("", "/nvidia/current")
-        ]
-        directories.append("/usr/lib64")
+        directories = []
+        for top in (f"/usr/lib/{triplet}" for triplet in TRIPLETS):
+            # Debian has a directory for each flavour of the driver: current, tesla, tesla-470.
+            flavours = self.host.entries(f"{self.root}{top}/nvidia")
+            directories += [top, *(f"{top}/nvidia/{flavour}" for flavour in flavours)]
+        directories += ["/usr/lib64", "/lib64"]
         configured = f"{self.root}/etc/ld.so.conf.d"
         for name in self.host.entries(configured):
             lines = (

@@ -118,7 +118,8 @@ def _relevant_text(path: str, text: str) -> str:
 
 
 def _is_relevant_entry(directory: str, name: str) -> bool:
-    return directory.startswith(("/sys/", "/proc/", "/dev/")) or name.startswith(_DRIVER_FILES)
+    kernels = directory.startswith(("/sys/", "/proc/", "/dev/"))
+    return kernels or directory.endswith("-linux-gnu/nvidia") or name.startswith(_DRIVER_FILES)
 
 
 def capture(host: Host, policy: Policy) -> Json:

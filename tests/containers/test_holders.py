@@ -11,11 +11,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from devhook.linux.process import start_time
+from devhook.samples import VGPU_UUIDS
 from devhook.samples.builder import SimulatedHost
 from devhook.schemas import conforms
 from devhook.schemas.published import SCHEMAS
 from tests.support.cases import FIFTH
 from tests.support.driver import install_libraries, nvml_reports
+from tests.support.enroot import Enroot
 from tests.support.machine import PROGRAM, USER
 from tests.support.oci import Bundle, usable
 from tests.support.tools import need_tool
@@ -104,6 +106,44 @@ def test_no_number_is_invented(t4, host):
     assert said() == {("gpu_estimate_unavailable", "mig")}
     nvml_reports(t4, host, extra="lost")
     assert said() == {("gpu_estimate_unavailable", "gpu_lost")}
+
+
+def test_vgpu_holder_gets_no_invented_numbers(simulate, host):
+    host.mdev("0000:3b:00.0", VGPU_UUIDS[0], "nvidia-222", "GRID T4-1B", 70)
+    machine = simulate(host)
+    install_libraries(machine)
+    Bundle(machine, VFIO_VISIBLE_DEVICES=VGPU_UUIDS[0]).start()
+    nvml_reports(machine, host, watts=70)
+
+    said = {key: value for key, value in scrape(machine).items() if "gpu" in key[0]}
+
+    assert said == {("gpu_power_watts", None): 70, ("gpu_estimate_unavailable", "vgpu"): 1}
+
+
+@pytest.mark.parametrize("value", ["nvidia0/gi{}", "all", "void"])
+def test_pods_on_different_mig_instances_share_nothing(simulate, host, value):
+    for gi in (1, 2):
+        host.mig(0, gi)
+    machine = simulate(host)
+    for gi in (1, 2):
+        caps = (f"/dev/nvidia-caps/nvidia-cap{minor + 9 * gi}" for minor in (3, 4))
+        Bundle(machine, NVIDIA_VISIBLE_DEVICES=value.format(gi)).in_pod().grant(*T4, *caps).start()
+
+    held = sorted((d["name"], d["shared"]) for holder in holders(machine) for d in holder["devices"])
+
+    assert held == [("nvidia0/gi1/ci0", False), ("nvidia0/gi2/ci0", False)]
+
+
+def test_job_with_a_private_tmp_records_where_the_admin_has_made_room(machine):
+    enroot = Enroot(machine)
+    machine.run("install", "-d", "-m1777", "/run/devhook-users", check=True)
+    enroot.spawn(**FIFTH)
+    enroot.start(MELLANOX_VISIBLE_DEVICES="9")
+
+    machine.run("rm", "-rf", f"/run/user/{USER}", f"/tmp/devhook-{USER}", check=True)
+
+    assert [holder["uid"] for holder in holders(machine)] == [USER]
+    assert "'9': no such device" in machine.devhook("why").stdout
 
 
 def test_hostile_label_text_stays_text(t4, host):

@@ -82,6 +82,16 @@ def test_list_names_a_vgpu_type_from_a_free_sibling(devhook, saved):
     device = json.loads(devhook("list", saved(host), "--json")[1])["devices"][-1]
 
     assert (device["type_name"], device["free"], device["parent"]) == ("NVIDIA L40S-4Q", 2, "0000:41:00.0")
+    assert "<=2" in devhook("list", saved(host))[1]
+
+
+def test_list_invents_no_resource_name_for_a_vgpu_on_a_full_gpu(devhook, saved):
+    host = SimulatedHost()
+    host.gpu("0000:41:00.0")
+    host.vgpu_function("0000:41:00.4", "0000:41:00.0", 1147, group=80)
+    device = json.loads(devhook("list", saved(host), "--json")[1])["devices"][-1]
+
+    assert (device["free"], device["kubevirt_resource"], device["kubevirt_variable"]) == (0, None, None)
 
 
 def test_tree_shows_vgpus_and_faults_in_place(devhook, saved):

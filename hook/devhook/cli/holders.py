@@ -66,7 +66,7 @@ def run_why(options: Namespace) -> int:
     else:
         which = f" of {printable(options.id)}" if options.id else ""
         print(
-            f"devhook: no refusal{which} is recorded; each user's last {KEPT} are kept until reboot",
+            f"devhook: no refusal{which} is recorded; each user's last {KEPT} are kept",
             file=sys.stderr,
         )
     return DONE if matches else REFUSED

@@ -94,6 +94,8 @@ def _cell(device: Json, field: str) -> object:
         return " ".join(
             node["path"].removeprefix("/dev/").removeprefix("infiniband/") for node in device["nodes"]
         )
+    if field == "free" and device["kind"] == "vgpu" and value:
+        return f"<={value}"  # The GPU's memory may run out before its functions do.
     if field == "ports":
         return " ".join(port["state"].lower() for port in value or ())
     return " ".join(value) if isinstance(value, list) else value

@@ -84,6 +84,9 @@ class DeviceCollector(Collector):
 
     def _gpu_samples(self, inventory: Inventory, answer: Json, holders: list[Holder]) -> Iterator[Sample]:
         by_bdf = {reading["bdf"]: reading for reading in answer.get("gpus", ())}
+        for bdf in by_bdf.keys() & {gpu.bdf for gpu in inventory.gpus() if gpu.serves_vgpus}:
+            # A guest's work is no process on the host, so a busy GPU would look idle.
+            by_bdf[bdf] |= {"memory": None, "use": None, "no_samples": "vgpu"}
         learned = learn_idle(list(by_bdf.values()))
         for gpu in inventory.gpus():
             labels = {

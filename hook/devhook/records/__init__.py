@@ -15,11 +15,13 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 ROOT_STORE = "/run/devhook"
+# What comes before and after a user's uid. The first is there only if the admin has made it, and the last is
+# for batch jobs, which have no login session.
+USER_STORES = (("/run/devhook-users/", ""), ("/run/user/", "/devhook"), ("/tmp/devhook-", ""))
 
 
 def stores_of(uid: int) -> list[str]:
-    # A batch job has no login session, and so no /run/user.
-    return [ROOT_STORE] if uid == 0 else [f"/run/user/{uid}/devhook", f"/tmp/devhook-{uid}"]
+    return [ROOT_STORE] if uid == 0 else [f"{before}{uid}{after}" for before, after in USER_STORES]
 
 
 def own_directory(kind: str) -> str:
@@ -47,6 +49,9 @@ def record_grant(container: Container, devices: list[Device], source: str) -> No
     """A record lapses with its process, and a later start removes it. Failing to write one stops nothing."""
     if not devices:
         return
+    # A MIG instance comes with its GPU's node, and holds only its part.
+    divided = {device.bdf for device in devices if device.kind == "mig"}
+    devices = [device for device in devices if device.kind != "gpu" or device.bdf not in divided]
     try:
         mounts = process.namespace(container.pid, "mnt")
         cgroup = process.device_cgroup(container.pid)

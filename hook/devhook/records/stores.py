@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from devhook.files import drain, list_directory
 from devhook.linux import process
-from devhook.records import stores_of
+from devhook.records import USER_STORES, stores_of
 from devhook.schemas import conforms
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ def visible_users() -> list[int]:
     me = process.real_uid()
     if me != 0:
         return [me]
-    names = list_directory("/run/user") + [n[8:] for n in list_directory("/tmp") if n.startswith("devhook-")]
+    places = (os.path.split(before) for before, _ in USER_STORES)
+    names = (name.removeprefix(prefix) for directory, prefix in places for name in list_directory(directory))
     claimed = {int(name) for name in names if name.isdecimal() and len(name) < 11}
     return sorted({0, *(uid for uid in claimed if any(_owner(store) == uid for store in stores_of(uid)))})
 

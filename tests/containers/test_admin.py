@@ -177,6 +177,41 @@ def test_enroot_is_not_wired_to_what_users_cannot_read(machine, closed):
     assert done.returncode == 2 and "users cannot" in done.stderr and files(machine) == before
 
 
+def test_doctor_warns_that_rootless_podman_cannot_read_the_policy(machine):
+    machine.devhook("install", "podman", check=True)
+    machine.write("/etc/devhook/policy.toml", "", 0o600)
+
+    assert "try: chmod a+rX /etc/devhook" in machine.devhook("doctor", "--engine=podman", check=True).stdout
+
+
+def test_uninstall_of_a_pip_install_leaves_the_package_that_replaced_it(machine):
+    before, enroot_hook = files(machine), "/etc/enroot/hooks.d/99-devhook.sh"
+    packaged = {HOOK_FILE: SHIPPED, enroot_hook: (REPO / "enroot/hooks.d/99-devhook.sh").read_text()}
+    for engine in ENGINES:
+        machine.devhook("install", engine, check=True)
+    for path, text in packaged.items():
+        machine.write(path, text, 0o755)
+
+    for engine in ENGINES:
+        machine.devhook("uninstall", engine, check=True)
+
+    added = {path: text for path, (_, text) in files(machine).items() if text and path not in before}
+    assert added == {machine.path(path): text.encode() for path, text in packaged.items()}
+
+
+def test_drop_in_that_hides_a_later_hook_directory_is_found_and_mended(machine):
+    install = ("install", "crio", "--prefix=/srv/work/opt")
+    machine.devhook(*install, check=True)
+    machine.write("/etc/crio/crio.conf.d/99-site.conf", '[crio.runtime]\nhooks_dir = ["/etc/site"]\n')
+    assert "turns off the hooks in /etc/site" in doctor(machine, "crio")
+
+    machine.devhook(*install, check=True)
+
+    drop_in = machine.path("/etc/crio/crio.conf.d/zz-devhook.conf").read_text()
+    assert 'hooks_dir = ["/etc/site", "/etc/containers/oci/hooks.d"]' in drop_in
+    assert doctor(machine, "crio") == ""
+
+
 def test_guard_stays_while_a_shared_hook_file_names_it(machine):
     for argv in (["podman", "--prefix=/srv/work/a"], ["crio", "--prefix=/srv/work/b"]):
         machine.devhook("install", *argv, check=True)

@@ -9,9 +9,16 @@ from devhook.entry.enroot import STOCK_HOOK, is_active_hook
 from devhook.errors import DONE, REFUSED, BadInput
 from devhook.files import read_attribute
 from devhook.linux.child import own_command
+from devhook.policy import POLICY_PATH
 from devhook.wiring import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, guard_script, hook_json
 from devhook.wiring.changes import Changes, Content, Ledger
-from devhook.wiring.diagnosis import guard_in_use, why_it_cannot_run, wiring_faults
+from devhook.wiring.diagnosis import (
+    OPEN_POLICY,
+    guard_in_use,
+    is_policy_closed,
+    why_it_cannot_run,
+    wiring_faults,
+)
 from devhook.wiring.engines import DEFAULT_HOOKS, OCI_ENGINES, enroot_hooks
 
 _LOCAL_HOOKS = "/etc/containers/oci/hooks.d"
@@ -23,6 +30,8 @@ _STOCK_NOTE = (
 
 def run_install(options: Namespace) -> int:
     engine, ledger = options.engine, Ledger()
+    if engine == "enroot" and is_policy_closed():
+        raise BadInput(f"users cannot read {POLICY_PATH}; try: {OPEN_POLICY}")
     if failure := why_it_cannot_run(own_command(), engine):
         raise BadInput(
             f"{failure}; install devhook in a virtual environment that all can read, or as a package"
@@ -56,20 +65,18 @@ def _oci_files(name: str, prefix: str | None, ledger: Ledger) -> dict[str, Conte
     in_use = engine.hook_file()
     with suppress(BadInput):
         guard = guard_in_use(name)
-        if (
-            in_use not in ledger.files
-            and os.access(guard, os.X_OK)
-            and read_attribute(guard) == script.strip()
-        ):
+        if not ledger.owns(in_use) and os.access(guard, os.X_OK) and read_attribute(guard) == script.strip():
             return {}  # The package has wired it in.
     guard = os.path.abspath(f"{prefix or '/usr/local'}/libexec/devhook/{OCI_GUARD}")
-    read = engine.hook_directories()
+    read = engine.hook_directories(with_drop_in=False)
     fit = [path for path in read if path.startswith("/etc/") or (path == DEFAULT_HOOKS and not prefix)]
     directory = fit[-1] if fit else _LOCAL_HOOKS
+    if ledger.owns(engine.drop_in) and ledger.owns(in_use):
+        directory = os.path.dirname(in_use)
     # In this order, no engine ever reads a hook file whose program is not there yet.
     files = {guard: Content(script, 0o755), os.path.join(directory, HOOK_JSON): Content(hook_json(guard))}
-    if directory not in read:
-        files[engine.drop_in] = Content(engine.drop_in_text([*read, directory]))
+    if directory not in read or ledger.owns(engine.drop_in):
+        files[engine.drop_in] = Content(engine.drop_in_text(list(dict.fromkeys([*read, directory]))))
     return files
 
 
@@ -79,9 +86,7 @@ def _enroot_files(ledger: Ledger) -> dict[str, Content]:
         f"{enroot_hooks()}/{STOCK_HOOK}",
         guard_script(ENROOT_HOOK),
     )
-    packaged = (
-        hook not in ledger.files and os.access(hook, os.X_OK) and read_attribute(hook) == script.strip()
-    )
+    packaged = not ledger.owns(hook) and os.access(hook, os.X_OK) and read_attribute(hook) == script.strip()
     files = {} if packaged else {hook: Content(script, 0o755)}
     if is_active_hook(stock):
         files[stock] = Content(_STOCK_NOTE)

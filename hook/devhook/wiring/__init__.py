@@ -7,7 +7,11 @@ from importlib.resources import files
 from devhook.linux.child import own_command
 
 HOOK_JSON, OCI_GUARD, ENROOT_HOOK = "zz-devhook.json", "oci-hook", "99-devhook.sh"
-_PACKAGED_PROGRAM = "/usr/lib/devhook/devhook"
+_PACKAGED_PROGRAM, _PACKAGED_GUARD = "/usr/lib/devhook/devhook", "/usr/libexec/devhook/oci-hook"
+
+
+def points_at_package(text: str) -> bool:
+    return _PACKAGED_PROGRAM in text or _PACKAGED_GUARD in text
 
 
 def guard_script(name: str) -> str:

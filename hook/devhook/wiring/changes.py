@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from devhook.documents import load_json
 from devhook.files import write_atomically
 from devhook.schemas import COUNT, TEXT, array, mapping, nullable, record
+from devhook.wiring import points_at_package
 
 if TYPE_CHECKING:
     from devhook.schemas import Json
@@ -96,13 +97,20 @@ class Ledger:
                 del self.files[path]
         return changes
 
+    def owns(self, path: str) -> bool:
+        return path in self.files and self._is_ours(path, content_of(path), {})
+
     def _is_ours(self, path: str, current: Content | None, changes: Changes) -> bool:
-        """False where an upgrade has put someone else's file back. Ours, if edited, is saved aside."""
-        if current is None or current.text == self.files[path]["after"]["text"]:
+        """False where a package has put its own file there. Ours, if edited, is saved aside."""
+        written = self.files[path]["after"]["text"]
+        if current is None or current.text == written:
             return True
-        if "devhook" in current.text:
+        edited = "devhook" in current.text and (
+            points_at_package(written) or not points_at_package(current.text)
+        )
+        if edited:
             changes[f"{os.path.dirname(LEDGER)}/{os.path.basename(path)}.saved"] = current
-        return "devhook" in current.text
+        return edited
 
     def commit(self, changes: Changes) -> None:
         known = list(self.directories)

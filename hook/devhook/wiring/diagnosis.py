@@ -24,6 +24,7 @@ _HOOK_FILE = whole(
     stages=array(TEXT),
 )
 _NOBODY = 65534
+OPEN_POLICY = f"chmod a+rX {os.path.dirname(POLICY_PATH)} {POLICY_PATH}"
 
 
 def wiring_findings(engines: list[str] | None) -> list[Finding]:
@@ -32,6 +33,10 @@ def wiring_findings(engines: list[str] | None) -> list[Finding]:
         faults = list(wiring_faults(engine))
         findings += [Finding("error", engine, fault, f"devhook install {engine}") for fault in faults]
         findings += [] if faults else [Finding("ok", engine, "it calls the hook")]
+        if engine != "crio" and is_policy_closed():
+            # A site may run podman only as root.
+            level = "error" if engine == "enroot" else "warning"
+            findings.append(Finding(level, engine, f"users cannot read {POLICY_PATH}", OPEN_POLICY))
     remedy = "install one, or use devhook-runtime or CDI"
     return findings or [
         Finding("warning", "engines", "none of podman, CRI-O and enroot is installed", remedy)
@@ -55,6 +60,11 @@ def wiring_faults(engine: str) -> Iterator[str]:
         yield failure
     if engine == "enroot" and is_active_hook(stock := f"{enroot_hooks()}/{STOCK_HOOK}"):
         yield f"the stock hook {stock} is active"
+    if oci := OCI_ENGINES.get(engine):
+        read = oci.hook_directories()
+        for directory in oci.hook_directories(with_drop_in=False):
+            if directory not in read:
+                yield f"{oci.drop_in} is out of date, and turns off the hooks in {directory}"
 
 
 def guard_in_use(engine: str) -> str:
@@ -71,11 +81,15 @@ def guard_in_use(engine: str) -> str:
     return str(document["hook"]["path"])
 
 
+def is_policy_closed() -> bool:
+    return (
+        is_host_root() and os.path.exists(POLICY_PATH) and not _succeeds(["/bin/cat", POLICY_PATH], True)[0]
+    )
+
+
 def why_it_cannot_run(command: list[str], engine: str) -> str:
     """Try it as the engine will: with no environment, and under enroot as some user."""
     as_user = engine == "enroot" and is_host_root()
-    if as_user and os.path.exists(POLICY_PATH) and not _succeeds(["/bin/cat", POLICY_PATH], as_user)[0]:
-        return f"users cannot read {POLICY_PATH}"
     worked, said = _succeeds([*command, "--version"], as_user)
     return "" if worked else f"{'users' if as_user else 'it'} cannot run {shlex.join(command)}: {said}"
 

@@ -23,9 +23,10 @@ class OciEngine:
     table: str
     drop_in: str
 
-    def hook_directories(self) -> list[str]:
+    def hook_directories(self, with_drop_in: bool = True) -> list[str]:
         directories = [DEFAULT_HOOKS]
-        for path in (path for pattern in self.configs for path in _matches(pattern) if os.path.isfile(path)):
+        paths = (path for pattern in self.configs for path in _matches(pattern) if os.path.isfile(path))
+        for path in (path for path in paths if with_drop_in or path != self.drop_in):
             try:
                 table = tomllib.loads(read_document(path))
                 for key in self.table.split("."):

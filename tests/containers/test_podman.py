@@ -1,5 +1,8 @@
 """podman, through the shipped hooks.d file, through CDI and through the wrapper."""
 
+import os
+import struct
+
 import pytest
 
 from devhook.samples import VGPU_UUIDS, vgpu
@@ -50,6 +53,40 @@ def test_rootless_run_works_with_the_same_configuration(machine, podman_on, vers
     machine.path("/dev/infiniband/umad4").unlink()
     assert "umad4 is missing" in refusal(podman.run(FIFTH))
     assert "umad4 is missing" in machine.devhook("why", user=USER).stdout
+
+
+def only_for_the_users_group(machine, *names):
+    machine.extra_group = 777
+    for node in (machine.path(f"/dev/infiniband/{name}") for name in names):
+        os.chown(node, 0, machine.extra_group)
+        node.chmod(0o660)
+
+
+@every_pair
+def test_rootless_user_keeps_a_group_only_where_the_runtime_does(machine, podman_on, version, runtime):
+    podman = podman_on(machine, version, runtime, rootless=True)
+    only_for_the_users_group(machine, "umad4", "issm4")
+    assert usable(podman.run(FIFTH)) == {"uverbs4", "rdma_cm"}
+
+    only_for_the_users_group(machine, "uverbs4")
+    assert "uverbs4 is closed to" in refusal(podman.run(FIFTH))
+    kept = podman.run(FIFTH, "--group-add=keep-groups")
+
+    if "crun" in runtime:
+        assert usable(kept) == FIFTH_NODES
+    else:
+        assert "uverbs4 is closed to" in refusal(kept)
+
+
+def test_rootless_user_is_let_in_by_an_acl(machine, podman_on):
+    podman = podman_on(machine, rootless=True)
+    # As setfacl writes it: the owner, one user, the group, the mask and others.
+    entries = [(1, 6, -1), (2, 6, USER), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr(machine.path("/dev/infiniband/uverbs4"), "system.posix_acl_access", acl)
+
+    assert usable(podman.run(FIFTH, "--cap-drop=dac_override")) == {"uverbs4", "rdma_cm"}
+    assert "uverbs4 is closed to" in refusal(podman.run(FIFTH, "--user=1000"))
 
 
 @pytest.mark.parametrize("prefix", [[], ["--prefix=/srv/work/opt"]])

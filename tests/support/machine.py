@@ -35,6 +35,8 @@ class Machine:
     repo = str(REPO)
     python = sys.executable
     enter = ()
+    # A supplementary group for what runs as a user.
+    extra_group = None
 
     def __init__(self, scratch):
         self.scratch = str(scratch)
@@ -52,7 +54,8 @@ class Machine:
         return str(path)
 
     def command(self, argv, user=None, env=None, cwd="/"):
-        identity = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"] if user else []
+        groups = f"--groups={self.extra_group}" if self.extra_group else "--clear-groups"
+        identity = ["setpriv", f"--reuid={user}", f"--regid={user}", groups] if user else []
         variables = {"PATH": SYSTEM_PATH, **(env or {})}
         assignments = [f"{name}={value}" for name, value in variables.items() if value is not None]
         return [*self.enter, *identity, "env", "-i", "-C", str(cwd), *assignments, *map(str, argv)]

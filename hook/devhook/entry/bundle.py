@@ -31,6 +31,7 @@ class Bundle:
         self.path = os.path.join(directory, config_name)
         self.config = load_json(self.path, ENVIRONMENT)
         self.request = Request(parse_env(self.items("process", "env")))
+        self.under_crun = False
 
     def validate(self) -> None:
         validate(self.config, CONFIG, self.path)
@@ -63,7 +64,10 @@ class Bundle:
 
     def credentials(self) -> Credentials:
         user = self.table("process", "user")
-        keeps_groups = self.table("annotations").get("run.oci.keep_original_groups") == "1"
+        # podman writes this for every runtime, and runc drops the groups all the same.
+        keeps_groups = (
+            self.under_crun and self.table("annotations").get("run.oci.keep_original_groups") == "1"
+        )
         groups = None if keeps_groups else self.items("process", "user", "additionalGids")
         return Credentials(user.get("uid", 0), user.get("gid", 0), groups, self._keeps("CAP_DAC_OVERRIDE"))
 
@@ -90,6 +94,7 @@ class Bundle:
     def target(self, rootful: bool, inherited_memlock: int | None = None) -> Target:
         target = Target()
         target.user = User(self.credentials(), self.id_map("uid"), self.id_map("gid"))
+        target.rootless = not rootful
         target.grants = self._grants(rootful)
         target.namespace = self._namespace()
         target.sys_admin = "CAP_SYS_ADMIN" in self.items("process", "capabilities", "bounding")

@@ -49,11 +49,14 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
 
 
 def open_bundle(state: Json, state_path: str) -> Bundle:
-    directory = state["bundle"]
-    if directory == "/" and "root" in state:
+    # Only crun puts the root in the state.
+    directory, under_crun = state["bundle"], "root" in state
+    if directory == "/" and under_crun:
         directory = _crun_bundle()
     # So that a state kept beside its bundle works from anywhere.
-    return Bundle(os.path.join(os.path.dirname(state_path), directory))
+    bundle = Bundle(os.path.join(os.path.dirname(state_path), directory))
+    bundle.under_crun = under_crun
+    return bundle
 
 
 def _crun_bundle() -> str:

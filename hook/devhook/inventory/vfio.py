@@ -62,7 +62,7 @@ class VfioDevice(Device):
             return facts
         type_id, type_name, free = self._mdev_type(host) if self.kind == "mdev" else self._vgpu_type(host)
         resource = variable = None
-        # KubeVirt falls back to an mdev's type id. A full GPU's virtual functions do not tell their type's name.
+        # KubeVirt falls back to an mdev's type id. A full GPU's functions do not tell their type's name.
         name = type_name or (type_id if self.kind == "mdev" else "")
         if name and self.bdf and host.read(f"{self.function}/vendor") == pci.NVIDIA_VENDOR:
             resource = "nvidia.com/" + "_".join(name.split())

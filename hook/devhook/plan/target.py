@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from devhook.inventory.rdma import Port
     from devhook.schemas import Json
 
+# How an owner looks from a user namespace that does not map it.
+_UNMAPPED = 65534
+
 
 class User:
     """The container's user, in the ids that the host's nodes carry."""
@@ -23,10 +26,11 @@ class User:
         self.overrides_modes = inside.overrides_modes
         self.uids, self.gids = uids, gids
 
-    def may_open(self, node: Node) -> bool:
+    def may_open(self, node: Node, rootless: bool) -> bool:
         # Capabilities count only on files whose owner the user namespace maps.
         if (
             self.overrides_modes
+            and not (rootless and _UNMAPPED in (node.uid, node.gid))
             and to_inside(self.uids, node.uid) >= 0
             and to_inside(self.gids, node.gid) >= 0
         ):
@@ -75,6 +79,8 @@ class Target:
 
     def __init__(self) -> None:
         self.user: User | None = None
+        # Started without root, so its nodes are the host's own, bound in.
+        self.rootless = False
         self.grants = Grants(set())
         # A pod's namespace, "" if that is not certain, and None outside Kubernetes.
         self.namespace: str | None = None
@@ -99,4 +105,9 @@ class Target:
     def shuts_out(self, node: Node) -> bool:
         if self.owners_may_change:
             return False
-        return node.denial == errno.EACCES or (self.user is not None and not self.user.may_open(node))
+        if node.denial == errno.EACCES:
+            return True
+        # An ACL or an unmapped group may let it in, which only verification can tell.
+        if self.user is None or (self.rootless and not node.optional):
+            return False
+        return not self.user.may_open(node, self.rootless)

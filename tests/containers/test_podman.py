@@ -112,6 +112,23 @@ def test_cdi_device_starts_and_a_stale_spec_refuses(machine, podman_on, version,
     assert "uverbs5 is missing in the container" in refusal(podman.run("--device=devhook.io/rdma=mlx5_4"))
 
 
+@pytest.mark.parametrize(
+    ("policy", "device", "node"),
+    [('deny = ["mlx5_4"]', "all", "uverbs4"), ('rdma.issm = "never"', "mlx5_4", "issm4")],
+)
+def test_cdi_spec_that_is_older_than_the_policy_refuses(machine, podman_on, policy, device, node):
+    podman = podman_on(machine, wired=False)
+    machine.devhook("cdi", "--output", "/var/run/cdi", check=True)
+    machine.set_policy(policy)
+
+    assert f"does not hand out /dev/infiniband/{node}" in refusal(
+        podman.run(f"--device=devhook.io/rdma={device}")
+    )
+    machine.devhook("cdi", "--output", "/var/run/cdi", check=True)
+    given = usable(podman.run(f"--device=devhook.io/rdma={device}"))
+    assert "rdma_cm" in given and node not in given
+
+
 def wrapped(podman):
     podman.machine.path("/etc/devhook").mkdir(exist_ok=True)
     podman.machine.path("/etc/devhook/runtime").symlink_to(podman.runtime)

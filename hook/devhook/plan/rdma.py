@@ -49,7 +49,9 @@ def plan_rdma(planning: Planning, selections: list[Selection]) -> None:
         planning.add_nodes("every RDMA device", [manager])
     others = [a for a in adapters if a not in chosen and _stays(planning, a, a in scope)]
     granted = [adapter for adapter in adapters if adapter in chosen and not adapter.foreign]
-    if not planning.target.by_cdi:
+    if planning.target.by_cdi:
+        _refuse_withheld(planning, adapters if any(selection.all for selection in selections) else granted)
+    else:
         every_node = [manager, *(node for adapter in adapters for node in adapter.nodes)]
         staying = [node for adapter in others for node in (*adapter.nodes, manager)]
         planning.cover_nodes(rdma.NODES, every_node, staying)
@@ -75,9 +77,8 @@ def _catalog(planning: Planning, adapters: list[Adapter], mellanox_only: bool) -
 
 
 def wanted_nodes(planning: Planning, device: Device) -> list[Node]:
-    settings = planning.policy.management
-    nodes = [node for node in device.nodes if settings.get(node.name[:4]) != "never"]
-    for role, setting in settings.items():
+    nodes = _not_barred(planning, device)
+    for role, setting in planning.policy.management.items():
         if setting == "required" and nodes and planning.is_available(device):
             listed = [node for node in nodes if node.name.startswith(role)]
             for node in listed:
@@ -86,6 +87,22 @@ def wanted_nodes(planning: Planning, device: Device) -> list[Node]:
                 remedy = f'modprobe ib_umad, or set rdma.{role} = "auto" in {planning.policy.name}'
                 planning.refuse(device.label, f"policy requires {role}, and the kernel lists none", remedy)
     return nodes
+
+
+def _refuse_withheld(planning: Planning, adapters: list[Adapter]) -> None:
+    """A CDI spec that is older than the policy goes on giving what the policy has taken back."""
+    if planning.target.privileged:
+        return
+    for adapter in adapters:
+        allowed = [] if planning.policy.denies(adapter) else _not_barred(planning, adapter)
+        for node in adapter.nodes:
+            if node not in allowed and node.path in planning.target.grants.paths:
+                text = f"policy does not hand out {node.path}, which the container was given"
+                planning.refuse(adapter.label, text, "run `devhook cdi` again")
+
+
+def _not_barred(planning: Planning, device: Device) -> list[Node]:
+    return [node for node in device.nodes if planning.policy.management.get(node.name[:4]) != "never"]
 
 
 def _stays(planning: Planning, adapter: Adapter, in_scope: bool) -> bool:

@@ -81,10 +81,9 @@ def test_containerds_own_gpu_hook_is_the_toolkit_too(target):
     assert target(hooks={"prestart": [hook]}).toolkit == "before"
 
 
-def test_pod_is_known_by_the_kubelets_mounts(target):
-    assert (
-        target(
-            mounts=[{"destination": "/etc/hosts", "source": "/var/lib/kubelet/pods/1/etc-hosts"}]
-        ).namespace
-        == ""
-    )
+@pytest.mark.parametrize(
+    ("source", "namespace"),
+    [("/var/lib/kubelet/pods/1/etc-hosts", ""), ("/data/pods/run/overlay-containers/1/userdata/hosts", None)],
+)
+def test_pod_is_known_by_the_kubelets_mounts(target, source, namespace):
+    assert target(mounts=[{"destination": "/etc/hosts", "source": source}]).namespace == namespace

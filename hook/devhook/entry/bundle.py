@@ -161,8 +161,7 @@ class Bundle:
             "io.kubernetes.cri.container-type" in notes or notes.get("io.container.manager") == "cri-o"
         )
         by_kubelet = "kubepods" in self.cgroups_path or any(
-            "/pods/" in mount.get("source", "") and path in ("/etc/hosts", "/dev/termination-log")
-            for path, mount in self._mounts()
+            _is_kubelets(path, mount.get("source", "")) for path, mount in self._mounts()
         )
         return "" if by_engine or by_kubelet else None
 
@@ -182,6 +181,11 @@ def is_our_hook(hook: Json) -> bool:
     """Our guard, or `devhook prestart` however it is run. A CDI device's hook checks only that device."""
     words = _words(hook)
     return hook["path"].endswith("/devhook/oci-hook") or ("devhook" in words and words[-1] == "prestart")
+
+
+def _is_kubelets(path: str, source: str) -> bool:
+    is_hosts_file = path == "/etc/hosts" and source.endswith("/etc-hosts")
+    return "/pods/" in source and (is_hosts_file or path == "/dev/termination-log")
 
 
 def _words(hook: Json) -> list[str]:

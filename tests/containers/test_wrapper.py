@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.cases import FIFTH, FIFTH_ENTRIES, FIFTH_NODES, NEIGHBOURS, SET_UPS
 from tests.support.machine import PROGRAM
-from tests.support.oci import PROBE, Bundle, refusal, rows, shown, usable
+from tests.support.oci import PROBE, RUNTIMES, Bundle, refusal, rows, shown, usable
 from tests.support.tools import REPO, need_tool
 
 
@@ -37,6 +37,28 @@ def test_bundle_that_is_started_again_loses_its_earlier_grant(machine):
     assert usable(machine.run(*argv)) == {"uverbs1", "umad1", "issm1", "rdma_cm"}
     config.write_text(config.read_text().replace("MELLANOX_VISIBLE_DEVICES", "UNRELATED"))
     assert usable(machine.run(*argv)) == set()
+
+
+@pytest.mark.parametrize("flag", ["-r", "--resources"])
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_update_by_hand_keeps_the_devices(machine, runtime, flag):
+    bundle = Bundle(machine, runtime, **FIFTH).through_wrapper()
+    bundle.start()
+    resources = {"devices": [{"allow": False, "access": "rwm"}], "cpu": {"shares": 512}}
+
+    bundle.call("update", flag, machine.write("/srv/work/update.json", json.dumps(resources)), bundle.name)
+
+    assert usable(bundle.exec()) == FIFTH_NODES
+
+
+def test_no_node_is_left_in_a_volume(machine):
+    volume = machine.path("/srv/work/volume")
+    volume.mkdir()
+    bundle = Bundle(machine, **FIFTH).through_wrapper().bind("/dev/infiniband")
+    bundle.mounts[-1]["source"] = "/srv/work/volume"
+
+    assert "uverbs4 is missing in the container" in refusal(bundle.run())
+    assert list(volume.iterdir()) == []
 
 
 def test_container_that_asks_for_nothing_keeps_its_config_and_signals(machine):

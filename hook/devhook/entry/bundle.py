@@ -59,8 +59,9 @@ class Bundle:
         """crun's own switch, which engines keep from pods. Kata's annotations are any pod's to write."""
         return self.table("annotations").get("run.oci.handler") == "krun"
 
-    def mounts_tmpfs_on_dev(self) -> bool:
-        return [mount.get("type") for path, mount in self._mounts() if path == "/dev"][-1:] == ["tmpfs"]
+    def is_on_tmpfs(self, path: str) -> bool:
+        holders = [mount for top, mount in self._mounts() if f"{path}/".startswith(f"{top}/")]
+        return bool(holders) and holders[-1].get("type") == "tmpfs"
 
     def credentials(self) -> Credentials:
         user = self.table("process", "user")
@@ -127,7 +128,7 @@ class Bundle:
     def _grants(self, rootful: bool) -> Grants:
         bound = {path for path, mount in self._mounts() if mount.get("source", "").startswith("/dev")}
         paths = {device["path"] for device in self.items("linux", "devices")} | (bound - {"/dev"})
-        whole_dev = "/dev" in bound and not self.mounts_tmpfs_on_dev()
+        whole_dev = "/dev" in bound and not self.is_on_tmpfs("/dev")
         return Grants(paths, whole_dev, self.items("linux", "resources", "devices") if rootful else None)
 
     def _allows_every_device(self) -> bool:

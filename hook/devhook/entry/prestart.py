@@ -42,7 +42,7 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
             return
         container = _container(state, bundle)
         container.check(document_name(state_path))
-        container.own_dev &= bundle.mounts_tmpfs_on_dev()
+        container.own_dev &= bundle.is_on_tmpfs("/dev")
         provide(attempt, request, _target(bundle, container, bool(cdi)), container, cdi or "env")
 
     return Attempt(debug).run(work)

@@ -95,8 +95,8 @@ def _plan_edits(bundle: Bundle) -> Edits:
         from devhook.apply.systemd import link_by_number
 
         link_by_number(nodes)
-    # The runtime would make a node in the host's own /dev if that is what the container has.
-    made = [node for node in nodes if not grants.presents(node)] if bundle.mounts_tmpfs_on_dev() else []
+    # The runtime would make a node in a volume, or in the host's own /dev, and leave it there.
+    made = [node for node in nodes if not grants.presents(node) and bundle.is_on_tmpfs(node.path)]
     edits = {
         _DEVICES: list(map(device_entry, made)),
         _RULES: [rule_entry(n) for n in nodes if not grants.permits(n)],
@@ -120,7 +120,9 @@ def _keep_rules(call: RuntimeCall, runtime: str) -> None:
         resources["devices"] += [rule for rule in rules if rule not in resources["devices"]]
     edited = os.memfd_create("resources", 0)
     os.write(edited, json.dumps(resources).encode())
-    call.rest[-1:] = ["--resources", f"/proc/self/fd/{edited}", call.container]
+    # The last one counts, but runc rejects a flag that is spelled in two ways.
+    flag = "--resources" if option(call.rest, "resources") else "-r"
+    call.rest[-1:] = [flag, f"/proc/self/fd/{edited}", call.container]
 
 
 def _saved_edits(directory: str) -> Edits:

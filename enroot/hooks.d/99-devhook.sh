@@ -2,8 +2,8 @@
 # Runs devhook unless neither the caller nor the image asks for a device.
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 if [ -z "${MELLANOX_VISIBLE_DEVICES-}${RDMA_VISIBLE_DEVICES-}${NVIDIA_VISIBLE_DEVICES-}${VFIO_VISIBLE_DEVICES-}" ]; then
-    LC_ALL=C grep -qsF _VISIBLE_DEVICES= -- "${ENROOT_ENVIRON-}"
-    [ $? -eq 1 ] && exit 0
+    # In one list, because where sh is bash, an exported SHELLOPTS brings enroot's `set -e`.
+    LC_ALL=C grep -qsF _VISIBLE_DEVICES= -- "${ENROOT_ENVIRON-}" || [ $? -ne 1 ] || exit 0
 fi
 
 # These are the job's, and must not choose the hook's libraries.

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from devhook.samples import gpu_node, six_adapters
+from devhook.samples import aws_p4d, gpu_node, six_adapters
 from tests.support.cases import FIFTH, FIFTH_ENTRIES
 from tests.support.machine import USER
 from tests.support.oci import PROBE, nodes, refusal, shown, usable
@@ -164,3 +164,29 @@ def test_nvidias_hook_owns_the_gpus_where_it_is_installed(simulate, enroot_on):
 
     assert "/dev/nvidia1 is missing in the container" in refusal(enroot.start(**request))
     assert enroot.start(PROBE, NVIDIA_VISIBLE_DEVICES="1").returncode == 0
+
+
+def test_job_that_asks_for_nothing_starts_where_sh_is_bash_and_inherits_errexit(machine, enroot_on):
+    enroot = enroot_on(machine)
+    machine.run("ln", "-sf", "bash", "/bin/sh", check=True)
+
+    done = enroot.start("echo up", SHELLOPTS="braceexpand:errexit")
+
+    assert (done.returncode, done.stdout) == (0, "up\n")
+
+
+def test_job_with_its_own_network_has_no_adapter_in_exclusive_mode(machine, enroot_on):
+    enroot = enroot_on(machine)
+    machine.write("/sys/module/ib_core/parameters/netns_mode", "N\n")
+
+    assert "uverbs4" in usable(enroot.start(**FIFTH))
+    assert "in another network namespace" in refusal(enroot.start(**FIFTH, ENROOT_UNSHARE_NET="y"))
+
+
+def test_other_vendors_adapter_is_hidden_only_if_the_user_cannot_open_it(simulate, enroot_on):
+    host = aws_p4d()
+    host.nodes["/dev/infiniband/uverbs0"]["mode"] = 0o600
+
+    done = enroot_on(simulate(host)).start(MELLANOX_VISIBLE_DEVICES="none")
+
+    assert {name for name in shown(done) if name.startswith("efa")} == {"efa_1", "efa_2", "efa_3"}

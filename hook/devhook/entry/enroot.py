@@ -8,6 +8,8 @@ from devhook.container import Container
 from devhook.errors import BadInput
 from devhook.files import list_directory, read_attribute, read_document
 from devhook.flow import Attempt, provide
+from devhook.host import Host
+from devhook.inventory import rdma
 from devhook.linux import process
 from devhook.plan.target import Grants, Target
 from devhook.request import MELLANOX, Request, parse_env
@@ -65,6 +67,9 @@ def _target(container: Container) -> Target:
     # The toolkit's limits on unprivileged containers do not apply to enroot's own hook either.
     target.sys_admin = True
     target.memlock = None if process.is_host_root() else process.memlock_limit("self")
+    target.own_network = bool(os.environ.get("ENROOT_UNSHARE_NET"))
+    if target.own_network and rdma.is_exclusive(Host()):
+        target.rdma_view = {}  # The namespace is new, so nothing has been moved into it.
     return target
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+
 from devhook.errors import shorten
 from devhook.inventory import rdma
 from devhook.plan.planning import Catalog, Planning
@@ -110,7 +112,8 @@ def _stays(planning: Planning, adapter: Adapter, in_scope: bool) -> bool:
     if adapter.verbs is None or adapter.elsewhere:
         return False
     grants = planning.target.grants
-    return grants.holds(adapter.verbs) if in_scope else grants.reaches(adapter.verbs)
+    opens = grants.reaches(adapter.verbs) and adapter.verbs.denial != errno.EACCES
+    return grants.holds(adapter.verbs) or (opens and not in_scope)
 
 
 def _hide(planning: Planning, adapters: list[Adapter], shown: set[Adapter]) -> None:

@@ -33,10 +33,14 @@ def run_once(case, user, prefix=()):
         env["ENROOT_PID"] = str(os.getpid())
     os.chdir(case.get("cwd", "/"))
     argv = [*prefix, *case["argv"]]
+    # A machine with a memlock limit would warn in every round.
+    said = os.memfd_create("stderr")
     started = time.perf_counter()
-    _, status = os.waitpid(os.posix_spawn(argv[0], argv, env), 0)
+    _, status = os.waitpid(
+        os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, said, 2)]), 0
+    )
     seconds = time.perf_counter() - started
-    assert status == 0, argv
+    assert status == 0, (argv, os.pread(said, 4096, 0))
     return seconds
 
 

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from devhook.samples.builder import SimulatedHost
-from tests.support.machine import GUARD, PROGRAM, USER, SimulatedMachine
+from tests.support.machine import GUARD, USER, SimulatedMachine
 from tests.support.oci import Bundle
 from tests.support.tools import REPO
 
@@ -27,10 +27,8 @@ def machine_with(adapters, cgroup_version=None):
         host.mellanox(f"{number // 256:04x}:{number % 256:02x}:00.0")
     for node in host.nodes.values():
         node["mode"] = 0o666  # So that an unprivileged job gets umad and issm too.
-    machine = SimulatedMachine(host, cgroup_version)
+    machine = SimulatedMachine(host, cgroup_version, "packaged")
     machine.add_user()
-    machine.path(PROGRAM).unlink()
-    machine.run("mount", "--bind", f"{machine.repo}/dist/devhook", os.path.dirname(PROGRAM), check=True)
     machine.write(HOOK, (REPO / "enroot/hooks.d/99-devhook.sh").read_text(), 0o755)
     return machine
 

@@ -10,8 +10,8 @@ from tests.support.podman import Podman
 def simulate(request):
     """Makes a simulated host, by default the one with six adapters."""
 
-    def make(host=None, cgroup_version=None):
-        machine = SimulatedMachine(host or six_adapters(), cgroup_version)
+    def make(host=None, cgroup_version=None, build=None):
+        machine = SimulatedMachine(host or six_adapters(), cgroup_version, build)
         request.addfinalizer(machine.close)
         return machine
 

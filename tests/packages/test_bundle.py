@@ -14,11 +14,7 @@ from tests.support.tools import REPO, need_tool
 @pytest.fixture
 def machine(simulate, built):
     built("devhook/devhook")
-    machine = simulate(gpu_node())
-    machine.run(
-        "sh", "-c", f"rm -r /usr/lib/devhook && cp -a {machine.repo}/dist/devhook /usr/lib/", check=True
-    )
-    return machine
+    return simulate(gpu_node(), build="packaged")
 
 
 def test_needs_glibc_2_28_at_most(built):

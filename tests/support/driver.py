@@ -5,8 +5,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from devhook.samples.builder import DRIVER_VERSION
-
 from .tools import REPO, need
 
 
@@ -19,9 +17,10 @@ def compiled(source, *flags):
 
 
 def install_libraries(machine):
+    version = machine.path("/sys/module/nvidia/version").read_text().strip()
     for stem, source, *flags in (("libcuda", "libcuda.c", "-nostdlib"), ("libnvidia-ml", "nvml.c")):
         library = compiled(source, "-shared", "-fPIC", f"-Wl,-soname,{stem}.so.1", *flags)
-        machine.write(f"/usr/lib64/{stem}.so.{DRIVER_VERSION}", library, 0o755)
+        machine.write(f"/usr/lib64/{stem}.so.{version}", library, 0o755)
 
 
 def nvml_reports(machine, host, watts=10, processes=(), extra=""):

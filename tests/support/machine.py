@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .tools import REPO, missing, need, need_root
+from .tools import BUILD, BUILDS, REPO, missing, need, need_root
 
 PROGRAM = "/usr/lib/devhook/devhook"
 GUARD = "/usr/libexec/devhook/oci-hook"
@@ -34,6 +34,7 @@ class Machine:
     root = Path("/")
     repo = str(REPO)
     python = sys.executable
+    build = "source"
     enter = ()
     # A supplementary group for what runs as a user.
     extra_group = None
@@ -81,9 +82,10 @@ class Machine:
         self.write("/etc/devhook/policy.toml", text)
 
     def install(self):
-        """The shipped hook files, in front of the checkout's code."""
-        for program, main in ((PROGRAM, "main"), (f"{PROGRAM}-runtime", "runtime_main")):
-            self.write(program, f"#!{self.python} -I\nfrom devhook.main import {main}\n{main}()\n", 0o755)
+        """The shipped hook files, in front of the checkout's code or the packaged build."""
+        if self.build == "source":
+            for program, main in ((PROGRAM, "main"), (f"{PROGRAM}-runtime", "runtime_main")):
+                self.write(program, f"#!{self.python} -I\nfrom devhook.main import {main}\n{main}()\n", 0o755)
         self.write(GUARD, (REPO / "oci-hooks.d/oci-hook").read_text(), 0o755)
 
     def image(self, name="image", owner=0):
@@ -113,9 +115,12 @@ class SimulatedMachine(Machine):
     repo = "/srv/repo"
     python = "/srv/venv/bin/python"
 
-    def __init__(self, host, cgroup_version=None):
+    def __init__(self, host, cgroup_version=None, build=None):
         super().__init__("/srv/work")
         need_root()
+        self.build = build or BUILD
+        assert self.build in BUILDS, f"the build is one of {BUILDS}, not {self.build!r}"
+        assert self.build == "source" or (REPO / "dist/devhook/devhook").exists(), "run `make bundle` first"
         native = 2 if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else 1
         if cgroup_version == 1 and native == 2:
             missing("a machine with cgroup v1")
@@ -124,7 +129,12 @@ class SimulatedMachine(Machine):
         self.holder = subprocess.Popen(
             argv, cwd=REPO, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
-        order = {"snapshot": host.snapshot(), "cgroup_version": self.cgroup_version, "repo": str(REPO)}
+        order = {
+            "snapshot": host.snapshot(),
+            "cgroup_version": self.cgroup_version,
+            "repo": str(REPO),
+            "build": self.build,
+        }
         print(json.dumps(order), file=self.holder.stdin, flush=True)
         assert self.holder.stdout.readline() == "ready\n"
         self.root = Path(f"/proc/{self.holder.pid}/root")

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from devhook.linux.syscalls import MS_BIND, MS_REC, libc, mount
+from .syscalls import MNT_DETACH, MS_BIND, MS_REC, libc, mount
 
 PLAIN_NODES = {
     "null": (1, 3),
@@ -21,7 +21,6 @@ PLAIN_NODES = {
     "urandom": (1, 9),
     "tty": (5, 0),
 }
-MNT_DETACH = 2
 
 
 def put(kind, target, source=None, flags=0, options=""):
@@ -35,6 +34,13 @@ def tmpfs(target, mode="755"):
 
 def bind(source, target):
     put("", target, source, MS_BIND | MS_REC)
+
+
+def overlay(source, target):
+    """Shows `source` at `target`, and keeps what is written there in this namespace."""
+    upper, work = (f"/srv/real/{os.path.basename(target)}-{part}" for part in ("upper", "work"))
+    os.mkdir(upper, 0o755), os.mkdir(work)
+    put("overlay", target, options=f"lowerdir={source},upperdir={upper},workdir={work}")
 
 
 def make_python(repo):
@@ -64,10 +70,8 @@ def replace_system_directories(cgroup_version):
     put("proc", "/srv/real/proc")
     put("sysfs", "/srv/real/sys")
     bind("/sys/fs/cgroup", "/srv/real/cgroup")
-    for directory in ("etc", "usr"):
-        upper, work = f"/srv/real/{directory}-upper", f"/srv/real/{directory}-work"
-        os.mkdir(upper), os.mkdir(work)
-        put("overlay", f"/{directory}", options=f"lowerdir=/{directory},upperdir={upper},workdir={work}")
+    for directory in ("/etc", "/usr"):
+        overlay(directory, directory)
     for directory in ("/sys", "/dev"):
         libc.umount2(directory.encode(), MNT_DETACH)
     for directory in ("/sys", "/dev", "/run", "/var/lib", "/proc/driver"):
@@ -127,6 +131,8 @@ if __name__ == "__main__":
     make_python(order["repo"])
     replace_system_directories(order["cgroup_version"])
     open_way_to(order["repo"])
+    if order["build"] == "packaged":
+        overlay("/srv/repo/dist/devhook", "/usr/lib/devhook")
     lay_out(order["snapshot"])
     print("ready", flush=True)
     sys.stdin.read()

@@ -4,12 +4,29 @@ import json
 import os
 import sys
 import time
+import traceback
 from pathlib import Path
 
-from devhook.linux import syscalls
-from devhook.linux.child import run_in_child
+from . import syscalls
 
-CLONE_NEWUSER, PR_SET_DUMPABLE = 0x10000000, 4
+PR_SET_DUMPABLE = 4
+
+
+def run_in_child(function):
+    """For work that changes its process for good. The result comes back as JSON."""
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            os.write(writing, json.dumps(function()).encode())
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    os.close(writing)
+    with open(reading) as pipe:
+        result = pipe.read()
+    assert os.waitpid(child, 0)[1] == 0
+    return json.loads(result)
 
 
 def enter_job(user, rootfs):
@@ -18,7 +35,7 @@ def enter_job(user, rootfs):
     os.setresgid(user, user, user)
     os.setresuid(user, user, user)
     syscalls.libc.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)
-    syscalls.unshare(CLONE_NEWUSER | syscalls.CLONE_NEWNS)
+    syscalls.unshare(syscalls.CLONE_NEWUSER | syscalls.CLONE_NEWNS)
     for name, text in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {user} 1")):
         Path("/proc/self", name).write_text(text)
     for source, target in ((rootfs, rootfs), ("/sys", f"{rootfs}/sys")):

@@ -8,6 +8,9 @@ import pytest
 
 REPO = Path(__file__).resolve().parents[2]
 TOOLS = REPO / ".tools"
+BUILDS = ("source", "packaged")
+# Which devhook a simulated machine gets, unless a test names one.
+BUILD = os.environ.get("DEVHOOK_TEST_BUILD") or "source"
 
 
 def missing(what):

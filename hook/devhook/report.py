@@ -33,17 +33,17 @@ class Report:
     def failure(self, error: Exception, debug: bool) -> None:
         if debug:
             traceback.print_exception(error)
-        problems: list[Problem] = []
-        if isinstance(error, Refusal):
-            summary, problems = error.summary, error.problems
-        elif isinstance(error, BadInput):
-            summary = str(error)
-        else:
-            cause = explain(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-            summary = f"unexpected error: {cause}"
-        message = self.log.error(headline(self.name, summary), problems=problems)
+        problems = error.problems if isinstance(error, Refusal) else []
+        message = self.log.error(headline(self.name, _summary(error)), problems=problems)
         if self.name:
             record_refusal(self.name, message, problems[:_MAX_PROBLEMS])
+        self._tell_engine(message)
+
+    def failed_update(self, error: Exception) -> None:
+        """The container runs on as it was, so there is no refusal to record."""
+        self._tell_engine(self.log.error(f"cannot update {_short_name(self.name)}: {_summary(error)}"))
+
+    def _tell_engine(self, message: str) -> None:
         with suppress(OSError):
             if self.runtime_log:
                 _append_to_log(*self.runtime_log, message)
@@ -51,10 +51,20 @@ class Report:
                 _tell_crun(message)
 
 
-def headline(name: str, summary: str) -> str:
+def _summary(error: Exception) -> str:
+    if isinstance(error, Refusal | BadInput):
+        return str(error)
+    cause = explain(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+    return f"unexpected error: {cause}"
+
+
+def _short_name(name: str) -> str:
     # Engines show the first 12 of a generated id's 64 digits.
-    shown = name[:12] if len(name) == 64 else shorten(name, 64)
-    return f"refusing to start {shown}: {summary}" if name else summary
+    return name[:12] if len(name) == 64 else shorten(name, 64)
+
+
+def headline(name: str, summary: str) -> str:
+    return f"refusing to start {_short_name(name)}: {summary}" if name else summary
 
 
 def render(text: str, problems: list[Problem]) -> str:
@@ -89,8 +99,8 @@ def _tell_crun(message: str) -> None:
     if not os.path.samestat(os.stat(f"/proc/{parent}/fd/2"), os.fstat(2)):
         try:
             # The very same open file, so that crun's next line does not overwrite ours.
-            stderr = syscalls.pidfd_getfd(os.pidfd_open(parent), 2)
-        except (OSError, AttributeError):
+            stderr = syscalls.pidfd_getfd(syscalls.pidfd_open(parent), 2)
+        except OSError:
             stderr = os.open(f"/proc/{parent}/fd/2", os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK)
         os.write(stderr, f"{message}\n".encode()[: journal.MAX_BYTES])
 

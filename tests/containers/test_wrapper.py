@@ -51,6 +51,29 @@ def test_update_by_hand_keeps_the_devices(machine, runtime, flag):
     assert usable(bundle.exec()) == FIFTH_NODES
 
 
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_update_from_standard_input_keeps_the_devices(machine, runtime):
+    bundle = Bundle(machine, runtime, **FIFTH).through_wrapper()
+    bundle.start()
+    resources = {"devices": [{"allow": False, "access": "rwm"}], "cpu": {"shares": 512}}
+
+    bundle.call("update", "--resources", "-", bundle.name, stdin=json.dumps(resources))
+
+    assert usable(bundle.exec()) == FIFTH_NODES
+
+
+def test_failed_update_is_no_refused_start(machine):
+    bundle = Bundle(machine, **FIFTH).through_wrapper()
+    bundle.start()
+
+    done = machine.run(*bundle.runtime, "update", "--resources", "-", bundle.name, stdin="{")
+
+    assert f"cannot update {bundle.name}: standard input: not valid JSON" in refusal(done)
+    assert machine.json("why") == {"refusals": []}
+    assert 'devhook_refusals_total{uid="0"} 0' in machine.devhook("metrics").stdout
+    assert usable(bundle.exec()) == FIFTH_NODES
+
+
 def test_no_node_is_left_in_a_volume(machine):
     volume = machine.path("/srv/work/volume")
     volume.mkdir()

@@ -8,12 +8,12 @@ import os
 from devhook.apply.spec import device_entry, hook_entry, rule_entry
 from devhook.documents import load_json
 from devhook.entry.bundle import Bundle, is_our_hook
-from devhook.errors import BadInput
+from devhook.errors import BAD_INPUT, DONE, REFUSED, BadInput
 from devhook.files import write_atomically
 from devhook.flow import Attempt, settled_plan
 from devhook.host import Host
 from devhook.inventory import rdma
-from devhook.linux import process
+from devhook.linux import process, syscalls
 from devhook.linux.child import callers_environment, run_program
 from devhook.policy import load_policy
 from devhook.request import NVIDIA
@@ -34,11 +34,22 @@ _DEVICES, _RULES, _HOOKS = "linux.devices", "linux.resources.devices", "hooks.cr
 
 
 def edit_for(call: RuntimeCall, runtime: str) -> int:
+    if call.command == "update":
+        return _update(call, runtime)
     attempt = Attempt()
     attempt.name, attempt.log = call.container, call.log
-    return attempt.run(
-        lambda _: _keep_rules(call, runtime) if call.command == "update" else _edit_bundle(call)
-    )
+    return attempt.run(lambda _: _edit_bundle(call))
+
+
+def _update(call: RuntimeCall, runtime: str) -> int:
+    try:
+        _keep_rules(call, runtime)
+    except Exception as error:
+        from devhook.report import Report
+
+        Report(call.container, call.log).failed_update(error)
+        return BAD_INPUT if isinstance(error, BadInput) else REFUSED
+    return DONE
 
 
 def _edit_bundle(call: RuntimeCall) -> None:
@@ -118,7 +129,7 @@ def _keep_rules(call: RuntimeCall, runtime: str) -> None:
     resources = load_json(source, RESOURCES)
     if resources.get("devices"):
         resources["devices"] += [rule for rule in rules if rule not in resources["devices"]]
-    edited = os.memfd_create("resources", 0)
+    edited = syscalls.memfd_create("resources")
     os.write(edited, json.dumps(resources).encode())
     # The last one counts, but runc rejects a flag that is spelled in two ways.
     flag = "--resources" if option(call.rest, "resources") else "-r"

@@ -1,4 +1,4 @@
-"""System calls that Python 3.11 lacks, or has only in a slow module. An OSError says what failed."""
+"""System calls that Python lacks, at least when built for glibc 2.17, or has only in a slow module."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ CAP_DAC_OVERRIDE, CAP_IPC_LOCK = 1, 14
 _AT_FDCWD = -100
 _AF_UNIX, _SOCK_DGRAM, _MSG_DONTWAIT = 1, 2, 0x40
 _CAPABILITY_VERSION_3 = 0x20080522
-_PIDFD_GETFD = 438  # On every architecture.
+_PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # On every architecture.
+# glibc has had a function for it only since 2.27.
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360, "s390x": 350}
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -52,6 +54,16 @@ def capset(mask: int) -> None:
     """Keep only these of the first 32 capabilities."""
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     checked(libc.capset(header, (ctypes.c_uint32 * 6)(mask, mask)), "capset")
+
+
+def memfd_create(name: str) -> int:
+    """A file in memory, which stays open across an exec."""
+    number = ctypes.c_long(_MEMFD_CREATE[os.uname().machine])
+    return checked(libc.syscall(number, name.encode(), ctypes.c_long(0)), "memfd_create")
+
+
+def pidfd_open(pid: int) -> int:
+    return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))), "pidfd_open")
 
 
 def pidfd_getfd(pidfd: int, fd: int) -> int:

@@ -7,7 +7,7 @@ import pytest
 
 from devhook.samples import dual_port, six_adapters
 from tests.support.cases import FIFTH, FIFTH_ENTRIES, FIFTH_NODES, NEIGHBOURS, SET_UPS
-from tests.support.machine import GUARD, USER
+from tests.support.machine import GUARD, USER, mount_sources
 from tests.support.oci import PROBE, RUNTIMES, Bundle, nodes, refusal, rows, shown, usable
 from tests.support.tools import need
 
@@ -143,7 +143,7 @@ def test_hosts_dev_and_sys_with_shared_propagation_stay_untouched(machine, runti
     bundle.running.communicate()
 
     assert (usable(inside), shown(inside)) == (FIFTH_NODES, FIFTH_ENTRIES)
-    assert during[0] == before[0] and "devhook" not in during[1].replace(bundle.name, "")
+    assert during[0] == before[0] and "devhook" not in mount_sources(during[1])
     assert machine.state() == before
 
 

@@ -50,7 +50,7 @@ def test_pyudev_listens_with_the_hosts_libudev(machine):
     finally:
         watcher.terminate()
 
-    assert libraries and not any("devhook" in line for line in libraries)
+    assert libraries and not any("/usr/lib/devhook/" in line for line in libraries)
 
 
 def test_nvml_and_prometheus_client_give_metrics(machine):

@@ -30,6 +30,11 @@ APPLETS = (
 )
 
 
+def mount_sources(mountinfo):
+    """Only each mount's source, since its paths can hold any name, such as the checkout's."""
+    return {line.partition(" - ")[2].split(" ")[1] for line in mountinfo.splitlines()}
+
+
 class Machine:
     root = Path("/")
     repo = str(REPO)

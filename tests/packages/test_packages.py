@@ -21,6 +21,24 @@ FORMATS = {
     "rpm": ("devhook-*.rpm", [*RPM, "--upgrade", "--replacepkgs"], [*RPM, "--erase", "devhook"]),
 }
 
+# Sites' configurations and scripts name these, as release f2fdf93 installed them.
+STABLE_PATHS = (
+    "/usr/bin/devhook",
+    "/usr/bin/devhook-runtime",
+    "/usr/lib/devhook/devhook",
+    "/usr/lib/devhook/devhook-runtime",
+    "/usr/libexec/devhook/oci-hook",
+    "/usr/libexec/devhook/enroot-hook",
+    "/usr/libexec/devhook/unwire",
+    "/usr/share/containers/oci/hooks.d/zz-devhook.json",
+    "/usr/share/devhook/policy.toml",
+    "/usr/share/bash-completion/completions/devhook",
+    "/usr/share/man/man1/devhook.1.gz",
+    "/usr/share/man/man1/devhook-runtime.1.gz",
+    "/etc/devhook",
+    "/etc/enroot/hooks.d/99-devhook.sh",
+)
+
 
 class CleanRoot(Machine):
     repo = "/srv/repo"
@@ -83,6 +101,13 @@ def output_of(*argv):
     done = subprocess.run([need(argv[0]), *argv[1:]], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+@pytest.mark.parametrize(("kind", "lister"), [("deb", ["dpkg-deb", "--contents"]), ("rpm", ["rpm", "-qlp"])])
+def test_package_keeps_the_releases_paths(built, kind, lister):
+    listed = {word.strip("./") for word in output_of(*lister, built(FORMATS[kind][0])).split()}
+
+    assert [path for path in STABLE_PATHS if path.strip("/") not in listed] == []
 
 
 def test_apt_can_meet_the_debs_dependencies(built):

@@ -1,15 +1,25 @@
 # Every target installs what it needs; see docs/development.md.
 PY := .venv/bin/python
+# Tests spend much of their time waiting, so this is one more than CI has cores.
+WORKERS ?= 3
 
-.PHONY: demo test test-kernel test-packages lint bundle deb rpm bench clean
+.PHONY: demo demo-packaged test test-packaged-build test-kernel test-packages lint bundle deb rpm bench clean
 
 demo: .venv/ready
 	@scripts/setup demo
 	@$(PY) -m tests.demo
 
+demo-packaged: bundle
+	@scripts/setup demo
+	@DEVHOOK_TEST_BUILD=packaged $(PY) -m tests.demo
+
 test: .venv/ready
 	@scripts/setup containers
-	$(PY) -m pytest tests/unit tests/containers
+	$(PY) -m pytest -n $(WORKERS) tests/unit tests/containers tests/compat
+
+test-packaged-build: bundle
+	@scripts/setup containers
+	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest -n $(WORKERS) -m 'not source_only' tests/containers tests/compat
 
 test-kernel: .venv/ready
 	@scripts/setup kernel

@@ -30,7 +30,7 @@ def main():
         return dry_run("a real container needs runc and a static busybox")
     machine = SimulatedMachine(six_adapters())
     try:
-        say("A simulated host with six adapters, in a private mount namespace")
+        say(f"A simulated host with six adapters and devhook's {machine.build} build, in a mount namespace")
         print(machine.devhook("list").stdout, end="")
         say("A real runc container with MELLANOX_VISIBLE_DEVICES=0000:82:00.0")
         granted = Bundle(machine, **REQUEST).run(LOOK)

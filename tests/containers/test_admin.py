@@ -166,10 +166,11 @@ def test_doctor_runs_what_the_guard_runs(machine, line, said):
     assert said in doctor(machine, "podman")
 
 
-@pytest.mark.parametrize("closed", ["/srv/venv", "/etc/devhook/policy.toml"])
+@pytest.mark.parametrize("closed", ["program", "policy"])
 def test_enroot_is_not_wired_to_what_users_cannot_read(machine, closed):
     machine.set_policy("")
-    machine.path(closed).chmod(0o700)
+    program = "/srv/venv" if machine.build == "source" else "/usr/lib/devhook"
+    machine.path(program if closed == "program" else "/etc/devhook/policy.toml").chmod(0o700)
     before = files(machine)
 
     done = machine.devhook("install", "enroot")
@@ -184,6 +185,7 @@ def test_doctor_warns_that_rootless_podman_cannot_read_the_policy(machine):
     assert "try: chmod a+rX /etc/devhook" in machine.devhook("doctor", "--engine=podman", check=True).stdout
 
 
+@pytest.mark.source_only
 def test_uninstall_of_a_pip_install_leaves_the_package_that_replaced_it(machine):
     before, enroot_hook = files(machine), "/etc/enroot/hooks.d/99-devhook.sh"
     packaged = {HOOK_FILE: SHIPPED, enroot_hook: (REPO / "enroot/hooks.d/99-devhook.sh").read_text()}

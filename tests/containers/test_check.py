@@ -57,7 +57,8 @@ def test_answers_for_the_containers_cgroup(simulate, cgroup_version):
 def test_runs_inside_a_container(machine, env, status):
     bundle = Bundle(machine, **env)
     for path in ("/usr", "/lib", "/lib64", "/srv/venv", "/srv/site", "/srv/repo"):
-        if machine.path(path).exists():
+        # The packaged build must do without the checkout and its Python.
+        if machine.path(path).exists() and (machine.build == "source" or not path.startswith("/srv")):
             bundle.bind(path)
     done = bundle.run(f"{PROGRAM} check")
 

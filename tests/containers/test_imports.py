@@ -7,6 +7,9 @@ from tests.support.enroot import Enroot
 from tests.support.machine import PROGRAM
 from tests.support.oci import Bundle, usable
 
+# It puts a program of its own in front of the source.
+pytestmark = pytest.mark.source_only
+
 # Beside what `import os` brings, and with each one's private helpers.
 ALWAYS = {"__future__", "ctypes", "errno", "gc", "struct", "time", "types"}
 WITH_JSON = {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+
 DONE, REFUSED, BAD_INPUT = 0, 1, 2
 
 
@@ -45,3 +47,13 @@ def shorten(text: str, limit: int = 120) -> str:
 def explain(error: OSError) -> str:
     cause = error.strerror or str(error)
     return f"{error.filename}: {cause}" if error.filename else cause
+
+
+def cannot_read(error: OSError) -> str:
+    code = errno.errorcode.get(error.errno or 0)
+    return f"cannot read {explain(error)}" + (f" ({code})" if code else "")
+
+
+def unreadable(subject: str, error: OSError) -> Problem:
+    remedy = "check its owner and mode" if isinstance(error, PermissionError) else "start it again; dmesg"
+    return Problem(subject, cannot_read(error), remedy)

@@ -7,12 +7,17 @@ import os
 from devhook.errors import BadInput
 
 MAX_DOCUMENT = 16 << 20
+# Only these mean that something is not there. The last is for a process that ends while it is read.
+ABSENT = (FileNotFoundError, NotADirectoryError, ProcessLookupError)
 
 
 def read_bytes(path: str, limit: int = MAX_DOCUMENT) -> bytes:
     fd = os.open(path, os.O_RDONLY)
     try:
         return drain(fd, limit)
+    except OSError as error:
+        error.filename = path
+        raise
     finally:
         os.close(fd)
 
@@ -27,18 +32,27 @@ def drain(fd: int, limit: int = MAX_DOCUMENT) -> bytes:
 
 
 def read_attribute(path: str) -> str:
-    """A sysfs or procfs file's text. One that is absent or unreadable is empty."""
+    """A sysfs or procfs file's text, which is empty if the file is absent."""
     try:
         return read_bytes(path).decode(errors="replace").strip()
-    except OSError:
+    except ABSENT:
         return ""
 
 
 def list_directory(path: str) -> list[str]:
     try:
         return sorted(os.listdir(path))
-    except OSError:
+    except ABSENT:
         return []
+
+
+def exists(path: str) -> bool:
+    """Unlike os.path.exists, this takes no error for absence."""
+    try:
+        os.stat(path)
+    except ABSENT:
+        return False
+    return True
 
 
 def read_document(path: str) -> str:

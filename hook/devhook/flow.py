@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from devhook import journal
 from devhook.apply.mounts import apply_mounts
+from devhook.confirm import confirm
 from devhook.container import Container, OtherContainer
 from devhook.errors import BAD_INPUT, DONE, REFUSED, BadInput, Problem, Refusal, explain
 from devhook.host import Host
@@ -91,6 +92,7 @@ def provide(
         held = verify(plan, container, as_user=not target.owners_may_change)
     except OSError as error:
         raise plan.refusal([Problem("the container", f"cannot {step}: {explain(error)}", remedy)]) from None
+    confirm(Host(), plan, held)
     record_grant(container, held, source)
 
 

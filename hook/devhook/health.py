@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from devhook.errors import Problem
+from devhook.errors import Problem, cannot_read
+from devhook.host import Host
 from devhook.inventory import Inventory, rdma, vfio
 from devhook.inventory.model import Device, Node
 from devhook.plan.nvidia_support import add_support
@@ -76,7 +77,7 @@ def _rdma_findings(planning: Planning, devices: list[Device]) -> Iterator[Findin
     adapters = [device for device in devices if isinstance(device, rdma.Adapter) and not device.elsewhere]
     if adapters:
         yield from _node_findings(planning, "every RDMA device", [rdma.connection_manager(host)])
-    infiniband = any(link == "InfiniBand" for adapter in adapters for *_, link in adapter.ports(host))
+    infiniband = any(p["link_layer"] == "InfiniBand" for a in adapters for p in a.details(host)["ports"])
     if infiniband and not host.entries(rdma.MAD) and policy.management["umad"] != "never":
         text = "the module is not loaded, so there are no umad nodes"
         yield Finding("warning", "ib_umad", text, "modprobe ib_umad")
@@ -87,10 +88,17 @@ def _rdma_findings(planning: Planning, devices: list[Device]) -> Iterator[Findin
         if driver.startswith("mlx") and not in_use and not host.stat(f"/sys/module/{module}"):
             yield Finding("warning", module, "the module is not loaded, so RDMA is off", f"modprobe {module}")
     for adapter in adapters:
-        if policy.port_down != "ignore" and not adapter.is_active(host):
+        if policy.port_down != "ignore" and (obstacle := _why_down(host, adapter)):
             level = "error" if policy.port_down == "refuse" else "warning"
             remedy = f"ibstat {adapter.name}; check its cable and subnet manager, or deny it if it is unused"
-            yield Finding(level, adapter.label, "it has no active port", remedy)
+            yield Finding(level, adapter.label, obstacle, remedy)
+
+
+def _why_down(host: Host, adapter: rdma.Adapter) -> str:
+    try:
+        return "" if adapter.is_active(host) else "it has no active port"
+    except OSError as error:
+        return cannot_read(error)
 
 
 def _gpu_findings(planning: Planning) -> Iterator[Finding]:

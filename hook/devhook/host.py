@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
-from devhook.files import list_directory, read_attribute
+from devhook.files import ABSENT, list_directory, read_attribute
 from devhook.linux import syscalls
 
 TYPE_CHECKING = False
@@ -16,7 +17,7 @@ Stat = tuple[int, int, int, int]
 
 
 class Host:
-    """The machine that this process runs on. What is absent reads as empty."""
+    """The machine that this process runs on. What is absent reads as empty, and any other error is raised."""
 
     def read(self, path: str) -> str:
         return read_attribute(path)
@@ -27,22 +28,27 @@ class Host:
     def readlink(self, path: str) -> str:
         try:
             return os.readlink(path)
-        except OSError:
-            return ""
+        except OSError as error:
+            if isinstance(error, ABSENT) or error.errno == errno.EINVAL:  # The last: it is no link.
+                return ""
+            raise
 
     def realpath(self, path: str) -> str:
-        return os.path.realpath(path)
+        return os.path.realpath(path, strict=True)
 
     def stat(self, path: str) -> Stat | None:
         try:
             found = os.stat(path)
-        except OSError:
+        except ABSENT:
             return None
         return found.st_mode, found.st_uid, found.st_gid, found.st_rdev
 
     def denial(self, path: str, mode: int) -> int:
         """Why this process could not open a node: EPERM for its cgroup, EACCES for the mode, else 0."""
-        return syscalls.access(path, mode)
+        code = syscalls.access(path, mode)
+        if code not in (0, errno.EPERM, errno.EACCES):
+            raise OSError(code, os.strerror(code), path)
+        return code
 
     def is_nodev(self, path: str) -> bool:
         return bool(os.statvfs(path).f_flag & os.ST_NODEV)
@@ -53,8 +59,11 @@ class Host:
             with open(f"{function}/config", "rb", buffering=0) as config:
                 # The revision and class: a healthy virtual function has all ones for its ids.
                 return os.pread(config.fileno(), 4, 8) == b"\xff" * 4
-        except OSError:
+        except ABSENT:
             return False
+        except OSError as error:
+            error.filename = f"{function}/config"
+            raise
 
     def ask_nvml(self, library: str) -> Json:
         from devhook.nvml import ask, identities

@@ -4,8 +4,17 @@ import gc
 import os
 import sys
 
+_EXHAUSTED = (OSError, ImportError, MemoryError)
+
 
 def main() -> None:
+    try:
+        _dispatch()
+    except _EXHAUSTED as error:
+        _give_up(error)
+
+
+def _dispatch() -> None:
     gc.disable()  # A hook ends before it has garbage worth looking for.
     match sys.argv[1:]:
         case ["prestart"]:
@@ -28,9 +37,19 @@ def main() -> None:
 
 
 def runtime_main() -> None:
-    from devhook.entry.runtime import wrap
+    try:
+        from devhook.entry.runtime import wrap
 
-    sys.exit(wrap(sys.argv[1:]))
+        sys.exit(wrap(sys.argv[1:]))
+    except _EXHAUSTED as error:
+        _give_up(error)
+
+
+def _give_up(error: BaseException) -> None:
+    """Out of descriptors or memory, even the code that reports a refusal cannot be loaded."""
+    cause = repr(str(error) or type(error).__name__)[1:-1]
+    print(f"devhook: cannot go on: {cause}", file=sys.stderr, flush=True)
+    _leave(1)
 
 
 def _leave(status: int) -> None:

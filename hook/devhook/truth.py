@@ -36,7 +36,7 @@ def compare(host: Host) -> tuple[list[str], list[Problem]]:
     usable, problems = [], []
     for name, place in shown.items():
         node = verbs.get(name)
-        parent = host.realpath(f"{rdma.CLASS}/{name}").rsplit("/", 2)[0]
+        parent = host.follow(f"{rdma.CLASS}/{name}").rsplit("/", 2)[0]
         if node is None and pci.owner(parent)[0] and host.entries(f"{parent}/infiniband_verbs"):
             continue  # An SMI device, which is a part of the adapter beside it.
         if obstacle := _obstacle(host, node) if node else "it has no verbs entry":

@@ -62,7 +62,7 @@ def _probe(container: Container, nodes: list[Node], as_user: bool) -> Gaps:
 
 def find_gap(root: Root, node: Node, as_user: bool) -> tuple[str, str] | None:
     if not node.listed:
-        return node.fault, node.remedy
+        return node.fault, node.problem("").remedy
     try:
         place = root.find(node.path)
     except PermissionError:
@@ -82,7 +82,9 @@ def find_gap(root: Root, node: Node, as_user: bool) -> tuple[str, str] | None:
     if denial == errno.EACCES and as_user:
         owner = f"mode {found.st_mode & 0o7777:04o}, owner {found.st_uid}:{found.st_gid}"
         return f"{node.path} is closed to the container's user: {owner}", "run as its owner or in its group"
-    if denial and denial != errno.EACCES:
+    if denial not in (0, errno.EACCES, errno.EPERM):
+        raise OSError(denial, os.strerror(denial), node.path)
+    if denial == errno.EPERM:
         remedy = f"grant it as a device, not as a volume, or add the rule 'c {node.numbers} rw'"
         return f"{node.path} {_DENIED}", remedy
     return None

@@ -11,7 +11,27 @@ from tests.support.oci import Bundle, usable
 pytestmark = pytest.mark.source_only
 
 # Beside what `import os` brings, and with each one's private helpers.
-ALWAYS = {"__future__", "ctypes", "errno", "gc", "struct", "time", "types"}
+ALWAYS = {
+    "typing",
+    "functools",
+    "contextlib",
+    "collections",
+    "copyreg",
+    "enum",
+    "itertools",
+    "keyword",
+    "operator",
+    "re",
+    "reprlib",
+    "warnings",
+    "__future__",
+    "ctypes",
+    "errno",
+    "gc",
+    "struct",
+    "time",
+    "types",
+}
 WITH_JSON = {
     "collections",
     "copyreg",

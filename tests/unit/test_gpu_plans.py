@@ -2,6 +2,7 @@
 
 import pytest
 
+from devhook.errors import BadInput
 from devhook.policy import Policy
 from devhook.samples import VGPU_UUIDS, gpu_node, vgpu
 from devhook.samples.builder import DRIVER_VERSION, MAJORS, SimulatedHost
@@ -11,6 +12,8 @@ from tests.support.plans import chosen, given, plan_for, refused
 
 THIRD = "GPU-5a3c9e12-7b2d-4f60-8c11-0d9e8f7a6b5c"
 TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
+ACCEPT_VARIABLES = "accept-nvidia-visible-devices-envvar-when-unprivileged"
+ACCEPT_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts"
 
 
 @pytest.fixture
@@ -279,3 +282,69 @@ def test_keyword_takes_any_case_in_every_variable(host, variable):
     )
 
     assert lower == upper
+
+
+@pytest.mark.parametrize(
+    "line", ["'{}' = false", '"{}"=false', "\ufeff{} = false\r\n[nvidia-container-cli]\r\nroot = '/'"]
+)
+def test_toolkits_config_is_read_as_toml(host, line):
+    host.files[TOOLKIT_CONFIG] = line.format(ACCEPT_VARIABLES)
+
+    for source in (host, capture(SnapshotHost(host.snapshot()), Policy({}))):
+        assert given(plan_for(source, nvidia="0")) == set()
+
+
+def test_toolkits_key_in_another_table_is_no_limit(host):
+    host.files[TOOLKIT_CONFIG] = f"[other]\n{ACCEPT_VARIABLES} = false"
+
+    assert chosen(plan_for(host, nvidia="0")) == ["nvidia0"]
+
+
+@pytest.mark.parametrize("text", ["broken", f'{ACCEPT_VARIABLES} = "false"', "features = 1"])
+def test_toolkits_config_that_cannot_be_understood_stops_only_what_devhook_would_give(host, text):
+    host.files[TOOLKIT_CONFIG] = text
+
+    with pytest.raises(BadInput, match=f"^{TOOLKIT_CONFIG}: "):
+        plan_for(host, nvidia="0")
+    assert given(plan_for(host, target={"namespace": "a"}, nvidia="0")) == set()
+    assert chosen(plan_for(host, mellanox="0")) == ["mlx5_0"]
+
+
+@pytest.mark.parametrize(
+    ("config", "mounted", "channels"),
+    [
+        ("", ["imex/8"], {"channel7"}),
+        ("[features]\nignore-imex-channel-requests = true", [], set()),
+        (f"{ACCEPT_MOUNTS} = true\n{ACCEPT_VARIABLES} = false", ["0"], set()),
+        (f"{ACCEPT_MOUNTS} = true", ["imex/8"], {"channel8"}),
+        (f"{ACCEPT_MOUNTS} = true\nfeatures.ignore-imex-channel-requests = true", ["imex/8"], set()),
+    ],
+)
+def test_toolkits_limits_hold_for_imex_channels(host, config, mounted, channels):
+    host.files[TOOLKIT_CONFIG] = config
+    for number in (7, 8):
+        host.node(
+            f"/dev/nvidia-caps-imex-channels/channel{number}", MAJORS["nvidia-caps-imex-channels"], number
+        )
+
+    plan = plan_for(host, target={"mounted_gpu_ids": mounted}, nvidia="0", NVIDIA_IMEX_CHANNELS="7")
+
+    assert given(plan) == {"nvidia0", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", *channels}
+    assert any("NVIDIA_IMEX_CHANNELS is ignored" in text for text in plan.warnings) == (not channels)
+
+
+def test_toolkits_supported_capabilities_narrow_all_and_refuse_a_named_one(host):
+    host.files[TOOLKIT_CONFIG] = 'supported-driver-capabilities = "utility"'
+
+    for written in ("", "all"):
+        assert given(plan_for(host, nvidia="0", NVIDIA_DRIVER_CAPABILITIES=written)) == {
+            "nvidia0",
+            "nvidiactl",
+        }
+    assert "leaves compute out" in refused(plan_for(host, nvidia="0", NVIDIA_DRIVER_CAPABILITIES="compute"))
+
+
+def test_swarms_allocation_takes_the_place_of_an_images_all(host):
+    host.files[TOOLKIT_CONFIG] = 'swarm-resource = "DOCKER_RESOURCE_GPU"'
+
+    assert chosen(plan_for(host, nvidia="all", DOCKER_RESOURCE_GPU=THIRD)) == ["nvidia2"]

@@ -102,9 +102,9 @@ class Bundle:
         target.privileged = target.sys_admin and self._allows_every_device()
         target.toolkit = self._toolkit()
         target.mounted_gpu_ids = [
-            os.path.basename(path)
+            path.removeprefix(f"{_NVIDIA_ID_MOUNTS}/")
             for path, mount in self._mounts()
-            if os.path.dirname(path) == _NVIDIA_ID_MOUNTS and mount.get("source") == "/dev/null"
+            if path.startswith(f"{_NVIDIA_ID_MOUNTS}/") and mount.get("source") == "/dev/null"
         ]
         target.own_network = self.unshares("network")
         if not (rootful and self._keeps("CAP_IPC_LOCK") and not self.unshares("user")):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from devhook.inventory.model import Device
     from devhook.inventory.nvidia import Gpu
     from devhook.inventory.rdma import Adapter, Port
+    from devhook.inventory.toolkit import Limits
     from devhook.inventory.vfio import VfioDevice
     from devhook.schemas import Json
 
@@ -24,6 +25,7 @@ class Inventory:
         self._gpus: list[Gpu] | None = None
         self._vfio: list[VfioDevice] | None = None
         self._driver: Driver | None = None
+        self._limits: Limits | None = None
         self._everything: list[Device] | None = None
         self._nvml_error: str | None = None
 
@@ -54,6 +56,13 @@ class Inventory:
 
             self._driver = Driver(self.host, self._driver_root)
         return self._driver
+
+    def toolkit_limits(self) -> Limits:
+        if self._limits is None:
+            from devhook.inventory.toolkit import read_limits
+
+            self._limits = read_limits(self.host)
+        return self._limits
 
     def nvml_library(self) -> str:
         library = self.driver().library("libnvidia-ml")

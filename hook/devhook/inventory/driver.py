@@ -6,7 +6,12 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
     from devhook.host import Host
+
+    T = TypeVar("T")
 
 LIBRARIES = {
     "compute": (
@@ -56,6 +61,8 @@ class Driver:
         self.version = host.read("/sys/module/nvidia/version") or next(
             (word for word in host.read("/proc/driver/nvidia/version").split() if _is_version(word)), ""
         )
+        # From the site's own library directories, which matter only if the driver is nowhere else.
+        self.errors: list[OSError] = []
         self.directories = list(dict.fromkeys(self.root + directory for directory in self._search_path()))
 
     def _search_path(self) -> list[str]:
@@ -66,20 +73,26 @@ class Driver:
             directories += [top, *(f"{top}/nvidia/{flavour}" for flavour in flavours)]
         directories += ["/usr/lib64", "/lib64"]
         configured = f"{self.root}/etc/ld.so.conf.d"
-        for name in self.host.entries(configured):
-            lines = (
-                line.partition("#")[0].strip() for line in self.host.read(f"{configured}/{name}").splitlines()
-            )
-            # 32-bit libraries have the same names.
-            directories += [
-                line for line in lines if line[:1] == "/" and not any(m in f"{line}/" for m in _32_BIT)
-            ]
+        for name in self._aside(self.host.entries, configured) or ():
+            text = self._aside(self.host.read, f"{configured}/{name}") or ""
+            for line in (line.partition("#")[0].strip() for line in text.splitlines()):
+                # 32-bit libraries have the same names.
+                native = line[:1] == "/" and not any(mark in f"{line}/" for mark in _32_BIT)
+                if native and self._aside(self.host.stat, f"{self.root}{line}/.") is not None:
+                    directories.append(line)
         if not self.host.stat(f"{self.root}/usr/lib64/libc.so.6") or self.host.readlink(
             f"{self.root}/usr/lib64"
         ):
             directories.append("/usr/lib")
         present = [directory for directory in directories if self.host.stat(self.root + directory)]
         return present + [f"{directory}/vdpau" for directory in present]
+
+    def _aside(self, read: Callable[[str], T], path: str) -> T | None:
+        try:
+            return read(path)
+        except OSError as error:
+            self.errors.append(error)
+            return None
 
     def library(self, stem: str) -> DriverFile | None:
         """The build of a library that matches the loaded driver."""

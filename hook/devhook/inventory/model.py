@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from devhook.errors import Problem
+from devhook.errors import Problem, cannot_read, unreadable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,12 +30,22 @@ class Node:
         self.optional = False
         # The arguments with which nvidia-modprobe makes it.
         self.made_by: list[str] = []
-        found = host.stat(path)
-        self.absent = found is None
-        kind, self.uid, self.gid, device = found or (0, 0, 0, 0)
-        self.mode = stat.S_IMODE(kind)
-        self.fault = self.mismatch(kind, device)
-        self.denial = 0 if self.fault else host.denial(path, access)
+        # A kernel file, and a line that it holds for as long as the kernel has this device.
+        self.witness: tuple[str, str] | None = None
+        self.absent, self.uid, self.gid, self.mode, self.denial = False, 0, 0, 0, 0
+        self.error: OSError | None = None
+        try:
+            found = host.stat(path)
+            self.absent = found is None
+            kind, self.uid, self.gid, device = found or (0, 0, 0, 0)
+            self.mode = stat.S_IMODE(kind)
+            self.fault = self.mismatch(kind, device)
+            self.denial = 0 if self.fault else host.denial(path, access)
+        except OSError as error:
+            self.mark_unreadable(error)
+
+    def mark_unreadable(self, error: OSError) -> None:
+        self.error, self.fault, self.absent = error, cannot_read(error), False
 
     @property
     def name(self) -> str:
@@ -59,6 +69,8 @@ class Node:
         return ""
 
     def problem(self, subject: str) -> Problem:
+        if self.error:
+            return unreadable(subject, self.error)
         in_the_way = self.listed and not self.absent
         return Problem(subject, self.fault, f"rm {self.path}; {self.remedy}" if in_the_way else self.remedy)
 
@@ -81,6 +93,10 @@ class Device:
         self.faults: list[Problem] = []
         # Someone else's: `all` leaves it out, and it refuses when named.
         self.foreign: Problem | None = None
+        # Why it may have a name that is not among its keys.
+        self.doubt = ""
+        # The link to its driver, which the kernel removes first of all.
+        self.driver_link = ""
 
     @property
     def label(self) -> str:
@@ -94,6 +110,17 @@ class Device:
             text = "it is outside this job's cgroup"
             self.foreign = Problem(self.label, text, "ask the scheduler for it (--gres), or select another")
 
+    def note_driver(self, host: Host) -> str:
+        """Returns the name of its PCI function's driver."""
+        self.driver_link = f"{self.path}/driver"
+        try:
+            if driver := host.link_name(self.driver_link):
+                return driver
+            self.faults.append(in_flux(self.label, "it has lost its driver"))
+        except OSError as error:
+            self.faults.append(unreadable(self.label, error))
+        return ""
+
     def all_faults(self) -> list[Problem]:
         return self.faults + [node.problem(self.label) for node in self.nodes if node.fault]
 
@@ -106,6 +133,25 @@ def udev_remedy(subsystem: str) -> str:
     return f"udevadm trigger --action=add --subsystem-match={subsystem}"
 
 
+def in_flux(subject: str, sign: str) -> Problem:
+    return Problem(subject, f"it is arriving or leaving: {sign}", "start again once it has settled; dmesg")
+
+
+def sysfs_node(host: Host, path: str, entry: str, remedy: str) -> Node:
+    """The node for a directory in sysfs, whose `dev` file has its numbers."""
+    try:
+        numbers = host.read(f"{entry}/dev")
+    except OSError as error:
+        node = Node(host, path, "", remedy)
+        node.mark_unreadable(error)
+        return node
+    node = Node(host, path, numbers, remedy)
+    node.witness = f"{entry}/dev", numbers
+    return node
+
+
 def misc_node(host: Host, path: str, module: str) -> Node:
-    numbers = host.read(f"/sys/class/misc/{path.rpartition('/')[2]}/dev")
-    return Node(host, path, numbers, udev_remedy("misc") if numbers else f"modprobe {module}")
+    node = sysfs_node(host, path, f"/sys/class/misc/{path.rpartition('/')[2]}", udev_remedy("misc"))
+    if not node.listed:
+        node.remedy = f"modprobe {module}"
+    return node

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
-from devhook.errors import Problem
+from devhook.errors import Problem, cannot_read, unreadable
 from devhook.inventory import pci
-from devhook.inventory.model import Device, Node, udev_remedy
+from devhook.inventory.model import Device, Node, sysfs_node, udev_remedy
 from devhook.request import is_uuid
 
 TYPE_CHECKING = False
@@ -20,32 +21,49 @@ MAJOR = 195
 
 class Gpu(Device):
     def __init__(self, host: Host, bdf: str) -> None:
-        facts = _fields(host.read(f"{PROC}/gpus/{bdf}/information"))
-        self.minor = facts.get("Device Minor", "")
-        name = f"nvidia{self.minor}" if self.minor.isdecimal() else bdf
-        super().__init__("gpu", name, bdf, host.follow(f"{pci.DEVICES}/{bdf}"))
-        self.model = facts.get("Model", "")
-        self.uuid = ""
+        super().__init__("gpu", bdf, bdf, "")
+        self.minor = self.model = self.uuid = ""
         self.migs: list[Mig] = []
         # Known only once NVML has been asked.
         self.mig_mode = False
+        self.serves_vgpus = False
+        try:
+            self._read_procfs(host)
+            self._read_sysfs(host)
+        except OSError as error:
+            self.faults.append(unreadable(self.label, error))
+            self.doubt = cannot_read(error)
+
+    def _read_procfs(self, host: Host) -> None:
+        information = f"{PROC}/gpus/{self.bdf}/information"
+        facts = _fields(host.read(information))
+        self.minor, self.model = facts.get("Device Minor", ""), facts.get("Model", "")
+        if self.minor.isdecimal():
+            self.name = f"nvidia{self.minor}"
+            self.keys.insert(0, self.name)
+            self.nodes.append(made_node(host, f"/dev/{self.name}", f"{MAJOR}:{self.minor}", "-c", self.minor))
+            self.nodes[0].witness = information, f"Device Minor: {self.minor}"
+            self.note_cgroup()
+        else:
+            self.mark_dead("the driver gives it no minor")
+        if "Yes" in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
+            self.foreign = Problem(self.label, "the driver excludes it", "see NVreg_ExcludedGpus")
+        self.path = host.follow(f"{pci.DEVICES}/{self.bdf}")
+        if self.nodes:
+            self._add_migs(host)
+        # A GPU that is not initialised has question marks here.
+        if is_uuid(facts.get("GPU UUID", "").lower().removeprefix("gpu-")):
+            self.learn_uuid(facts["GPU UUID"])
+
+    def _read_sysfs(self, host: Host) -> None:
         self.serves_vgpus = any(
             host.entries(f"{self.path}/{entry}")
             for entry in ("mdev_supported_types", "virtfn0/mdev_supported_types", "virtfn0/nvidia")
         )
-        if self.minor.isdecimal():
-            self.nodes.append(made_node(host, f"/dev/{name}", f"{MAJOR}:{self.minor}", "-c", self.minor))
-            self.note_cgroup()
-            self._add_migs(host)
-        else:
-            self.mark_dead("the driver gives it no minor")
         if host.is_off_bus(self.path):
             self.mark_dead("it has fallen off the PCI bus")
-        if "Yes" in (facts.get("GPU Excluded"), facts.get("Blacklisted")):
-            self.foreign = Problem(self.label, "the driver excludes it", "see NVreg_ExcludedGpus")
-        # A GPU that is not initialised has question marks here.
-        if is_uuid(facts.get("GPU UUID", "").lower().removeprefix("gpu-")):
-            self.learn_uuid(facts["GPU UUID"])
+        if self.path and host.read(f"{self.path}/device"):
+            self.note_driver(host)
 
     def _add_migs(self, host: Host) -> None:
         top = f"{PROC}/capabilities/gpu{self.minor}/mig"
@@ -65,10 +83,7 @@ class Gpu(Device):
 
     def drm_nodes(self, host: Host) -> list[Node]:
         names = [name for name in host.entries(f"{self.path}/drm") if name.startswith(("card", "renderD"))]
-        nodes = [
-            Node(host, f"/dev/dri/{n}", host.read(f"{self.path}/drm/{n}/dev"), udev_remedy("drm"))
-            for n in names
-        ]
+        nodes = [sysfs_node(host, f"/dev/dri/{n}", f"{self.path}/drm/{n}", udev_remedy("drm")) for n in names]
         for node in nodes:
             node.optional = True
         return nodes
@@ -103,8 +118,15 @@ class Mig(Device):
 def scan(host: Host) -> list[Gpu]:
     gpus = [Gpu(host, bdf) for bdf in sorted(host.entries(f"{PROC}/gpus"), key=pci.bus_order)]
     for index, gpu in enumerate(gpu for gpu in gpus if not gpu.foreign):
+        if gpu.doubt and not gpu.nodes and _may_be_another_jobs(host, gpus):
+            break  # Whether it counts is not known, and so neither are the indices after it.
         gpu.index = index
     return gpus
+
+
+def _may_be_another_jobs(host: Host, gpus: list[Gpu]) -> bool:
+    names = {name for name in host.entries("/dev") if name.removeprefix("nvidia").isdecimal()}
+    return any(host.denial(f"/dev/{name}", os.R_OK) == errno.EPERM for name in names - {g.name for g in gpus})
 
 
 def identify(gpus: list[Gpu], answers: list[Json]) -> None:
@@ -130,8 +152,9 @@ def identify(gpus: list[Gpu], answers: list[Json]) -> None:
 
 def idle_functions(host: Host, gpus: list[Gpu]) -> list[Device]:
     """NVIDIA display functions that the driver does not list as GPUs."""
-    devices = []
-    for function in pci.functions(host, ("0x0300", "0x0302"), {gpu.bdf for gpu in gpus}):
+    known = {gpu.bdf for gpu in gpus}
+    functions, devices = pci.functions(host, ("0x0300", "0x0302"), known, "gpu", pci.NVIDIA_VENDOR)
+    for function in functions:
         if function.vendor == pci.NVIDIA_VENDOR and not function.virtual:
             device = function.unused("gpu", "nvidia")
             if function.driver == "nvidia":
@@ -168,7 +191,9 @@ def cap_node(host: Host, capability: str) -> Node:
     file = f"{PROC}/capabilities/{capability}"
     minor = _fields(host.read(file)).get("DeviceFileMinor", "")
     numbers = f"{major(host, 'nvidia-caps')}:{minor}"
-    return made_node(host, f"/dev/nvidia-caps/nvidia-cap{minor}", numbers, "-f", file, access=os.R_OK)
+    node = made_node(host, f"/dev/nvidia-caps/nvidia-cap{minor}", numbers, "-f", file, access=os.R_OK)
+    node.witness = file, f"DeviceFileMinor: {minor}"
+    return node
 
 
 def _fields(text: str) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from devhook.errors import Problem
+from devhook.errors import Problem, unreadable
 from devhook.inventory.model import Device
 from devhook.request import normal_bdf
 
@@ -39,10 +39,27 @@ class Function:
         return device
 
 
-def functions(host: Host, classes: tuple[str, ...], known: set[str]) -> list[Function]:
-    """The functions of these classes, apart from those already known."""
-    found = ((bdf, host.read(f"{DEVICES}/{bdf}/class")) for bdf in host.entries(DEVICES) if bdf not in known)
-    return [Function(host, bdf, pci_class) for bdf, pci_class in found if pci_class.startswith(classes)]
+def functions(
+    host: Host, classes: tuple[str, ...], known: set[str], kind: str, vendor: str = ""
+) -> tuple[list[Function], list[Device]]:
+    """The other functions of these classes, and as broken devices those that cannot be told from one."""
+    found, unread = [], []
+    for bdf in host.entries(DEVICES):
+        try:
+            if bdf not in known and (pci_class := host.read(f"{DEVICES}/{bdf}/class")).startswith(classes):
+                found.append(Function(host, bdf, pci_class))
+        except OSError as error:
+            if _may_be_made_by(host, bdf, vendor):
+                unread.append(Device(kind, bdf, bdf, f"{DEVICES}/{bdf}"))
+                unread[-1].faults.append(unreadable(bdf, error))
+    return found, unread
+
+
+def _may_be_made_by(host: Host, bdf: str, vendor: str) -> bool:
+    try:
+        return not vendor or host.read(f"{DEVICES}/{bdf}/vendor") == vendor
+    except OSError:
+        return True
 
 
 def owner(path: str) -> tuple[str, str]:

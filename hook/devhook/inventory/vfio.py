@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from devhook.errors import Problem
+from devhook.errors import Problem, unreadable
 from devhook.inventory import pci
-from devhook.inventory.model import Device, Node, misc_node, udev_remedy
+from devhook.inventory.model import Device, Node, misc_node, sysfs_node, udev_remedy
 from devhook.request import normal_bdf
 
 TYPE_CHECKING = False
@@ -28,26 +28,35 @@ class VfioDevice(Device):
         self.parent = path.rpartition("/")[0].rpartition("/")[2] if kind == "mdev" else physical
         if physical:
             self.keys.append(physical)
-        self.group = host.link_name(f"{path}/iommu_group")
+        self.group = ""
         self.siblings: list[str] = []
+        try:
+            self._add_nodes(host)
+        except OSError as error:
+            self.faults.append(unreadable(self.label, error))
+        if kind != "mdev":
+            self.note_driver(host)
+
+    def _add_nodes(self, host: Host) -> None:
+        path = self.path
+        self.group = host.link_name(f"{path}/iommu_group")
         if self.group:
             self._add_group(host)
         else:
             remedy = "turn the IOMMU on (intel_iommu=on), and check that the device's VFIO driver is loaded"
             self.faults.append(Problem(self.label, "it has no IOMMU group", remedy))
         for entry in host.entries(f"{path}/vfio-dev"):
-            numbers = host.read(f"{path}/vfio-dev/{entry}/dev")
-            self.nodes += _if_present(
-                Node(host, f"{NODES}/devices/{entry}", numbers, udev_remedy("vfio-dev"))
+            node = sysfs_node(
+                host, f"{NODES}/devices/{entry}", f"{path}/vfio-dev/{entry}", udev_remedy("vfio-dev")
             )
+            self.nodes += _if_present(node)
         self.note_cgroup()
 
     def _add_group(self, host: Host) -> None:
         name = self.group
         if host.readlink(f"/sys/class/vfio/noiommu-{name}"):
             name = f"noiommu-{name}"
-        numbers = host.read(f"/sys/class/vfio/{name}/dev")
-        self.nodes.append(Node(host, f"{NODES}/{name}", numbers, udev_remedy("vfio")))
+        self.nodes.append(sysfs_node(host, f"{NODES}/{name}", f"/sys/class/vfio/{name}", udev_remedy("vfio")))
         members = f"/sys/kernel/iommu_groups/{self.group}/devices"
         self.siblings = [member for member in host.entries(members) if member != self.name]
         for sibling in self.siblings:
@@ -110,9 +119,19 @@ def scan(host: Host) -> list[VfioDevice]:
                 path = host.follow(f"{pci.DEVICES}/{bdf}")
                 if driver != "nvidia":
                     devices.append(VfioDevice(host, "vfio", bdf, path))
-                elif host.read(f"{path}/nvidia/current_vgpu_type") not in ("", "0"):
-                    devices.append(VfioDevice(host, "vgpu", bdf, path))
+                else:
+                    devices += _vgpu(host, bdf, path)
     return devices
+
+
+def _vgpu(host: Host, bdf: str, path: str) -> list[VfioDevice]:
+    try:
+        has_type = host.read(f"{path}/nvidia/current_vgpu_type") not in ("", "0")
+    except OSError as error:
+        device = VfioDevice(host, "vgpu", bdf, path)
+        device.faults.insert(0, unreadable(device.label, error))
+        return [device]
+    return [VfioDevice(host, "vgpu", bdf, path)] if has_type else []
 
 
 def control_nodes(host: Host, devices: list[Device]) -> list[Node]:
@@ -125,4 +144,4 @@ def control_nodes(host: Host, devices: list[Device]) -> list[Node]:
 def _if_present(node: Node) -> list[Node]:
     """iommufd is a second way to the same device, which sysfs may list on kernels that lack it."""
     node.optional = True
-    return [] if node.absent or not node.listed else [node]
+    return [] if not node.error and (node.absent or not node.listed) else [node]

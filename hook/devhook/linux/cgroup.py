@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from functools import cached_property
 
 from devhook.files import read_attribute, write_attribute
 from devhook.linux import process
@@ -13,8 +14,14 @@ class Cgroup:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.v2 = process.on_cgroup_v2()
-        self.path = process.device_cgroup(pid)
-        self.is_ours = self.path == process.device_cgroup("self")
+
+    @cached_property
+    def path(self) -> str:
+        return process.device_cgroup(self.pid)
+
+    @cached_property
+    def is_ours(self) -> bool:
+        return self.path == process.device_cgroup("self")
 
     def directory(self) -> str:
         top = "/sys/fs/cgroup" if self.v2 else "/sys/fs/cgroup/devices"
@@ -35,7 +42,7 @@ class Cgroup:
 
     def holds_only_container(self, directory: str) -> bool:
         mounts = process.namespace(self.pid, "mnt")
-        for below, _, _ in os.walk(directory):
+        for below, _, _ in os.walk(directory, onerror=_raise):
             for pid in read_attribute(f"{below}/cgroup.procs").split():
                 try:
                     if process.namespace(pid, "mnt") != mounts:
@@ -43,3 +50,7 @@ class Cgroup:
                 except FileNotFoundError:
                     pass  # One of the runtime's own, which has just ended.
         return True
+
+
+def _raise(error: OSError) -> None:
+    raise error

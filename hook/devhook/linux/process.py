@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from devhook.files import read_attribute
+from devhook.files import exists, read_attribute, read_bytes
 from devhook.linux import syscalls
 
 # Rows of: first id inside, first id outside, count.
@@ -47,7 +47,7 @@ def shares_namespace(pid: int | str, kind: str) -> bool:
         return namespace(pid, kind) == namespace("self", kind)
     except FileNotFoundError:
         # A kernel built without this kind of namespace has only one.
-        if os.path.exists(f"/proc/self/ns/{kind}"):
+        if exists(f"/proc/self/ns/{kind}"):
             raise
         return True
 
@@ -55,7 +55,7 @@ def shares_namespace(pid: int | str, kind: str) -> bool:
 def in_hosts_mount_namespace(pid: int | str) -> bool:
     try:
         return namespace(pid, "mnt") == namespace(1, "mnt")
-    except OSError:
+    except (PermissionError, FileNotFoundError):
         return False  # Whoever may not look at init cannot mount in its namespace either.
 
 
@@ -111,13 +111,13 @@ def memlock_limit(pid: int | str) -> int | None:
 
 
 def on_cgroup_v2() -> bool:
-    return os.path.exists("/sys/fs/cgroup/cgroup.controllers")
+    return exists("/sys/fs/cgroup/cgroup.controllers")
 
 
 def device_cgroup(pid: int | str) -> str:
     """The process's path in the hierarchy that filters devices."""
     wanted = "" if on_cgroup_v2() else "devices"
-    for line in read_attribute(f"/proc/{pid}/cgroup").splitlines():
+    for line in os.fsdecode(read_bytes(f"/proc/{pid}/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if wanted in controllers.split(","):
             return path

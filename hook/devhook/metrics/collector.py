@@ -111,11 +111,11 @@ def _device_samples(inventory: Inventory, policy: Policy, holders: list[Holder])
         if not device.foreign and policy.hands_out(device.kind) and not policy.denies(device):
             yield "device_healthy", labels, is_healthy(device, findings)
         if isinstance(device, Adapter):
-            for port, state, _ in device.ports(inventory.host):
+            for port in device.details(inventory.host)["ports"]:
                 yield (
                     "rdma_port_active",
-                    {"device": device.name, "bdf": device.bdf, "port": port},
-                    state == "ACTIVE",
+                    {"device": device.name, "bdf": device.bdf, "port": str(port["port"])},
+                    port["state"] == "ACTIVE",
                 )
     for holder in holders:
         for kind, name, bdf in holder.devices:

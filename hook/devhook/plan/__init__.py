@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from devhook.errors import unreadable
 from devhook.plan.planning import Planning
 from devhook.request import MELLANOX, NVIDIA, RDMA, VFIO
 
@@ -16,7 +17,15 @@ if TYPE_CHECKING:
 
 def make_plan(request: Request, inventory: Inventory, policy: Policy, target: Target) -> Plan:
     planning = Planning(request, inventory, policy, target)
-    selections = request.selections
+    try:
+        _plan_families(planning)
+    except OSError as error:
+        planning.plan.problems.append(unreadable("this host", error))
+    return planning.plan
+
+
+def _plan_families(planning: Planning) -> None:
+    selections = planning.request.selections
     rdma: list[Selection] = [selections[variable] for variable in (MELLANOX, RDMA) if variable in selections]
     vgpus = []
     # GPUs come first: their variable can also ask for vGPUs and adapters, and `auto` follows them.
@@ -33,4 +42,3 @@ def make_plan(request: Request, inventory: Inventory, policy: Policy, target: Ta
         from devhook.plan.rdma import plan_rdma
 
         plan_rdma(planning, rdma)
-    return planning.plan

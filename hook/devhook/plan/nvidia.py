@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from devhook.errors import Problem
-from devhook.inventory import nvidia
+from devhook.errors import BadInput, Problem
+from devhook.inventory import nvidia, toolkit
 from devhook.inventory.model import Device
 from devhook.plan import nvidia_support
 from devhook.plan.planning import Catalog, Choice, Planning
 from devhook.request import NVIDIA, RDMA, Key, Selection, is_uuid, normal_bdf
 
-# The second is the GPU Operator's.
-TOOLKIT_CONFIGS = (
-    "/etc/nvidia-container-runtime/config.toml",
-    "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml",
-)
 _OTHER_DRIVERS = ("/dev/nvgpu", "/dev/nvhost-gpu", "/dev/dxg")
 
 
@@ -21,7 +16,7 @@ def plan_gpus(planning: Planning, selection: Selection) -> list[Device]:
     """Returns the vGPUs that the variable names, which follow the rules for VFIO."""
     mode = gpu_mode(planning)
     accepted = None if mode == "off" else _accepted(planning, selection, mode)
-    if accepted is None:
+    if accepted is None or accepted.void:
         return []
     gpus = planning.inventory.gpus()
     catalog = _catalog(planning, accepted, injecting=mode == "inject")
@@ -57,17 +52,23 @@ def gpu_mode(planning: Planning) -> str:
 
 
 def _accepted(planning: Planning, selection: Selection, mode: str) -> Selection | None:
-    """The request as NVIDIA's accept-* settings leave it. Ignoring them would reopen a closed hole."""
-    lines = [line for path in TOOLKIT_CONFIGS for line in planning.host.read(path).splitlines()]
-    settings = {"".join(line.partition("#")[0].replace('"', "").split()).lstrip("\ufeff") for line in lines}
-    mounted = planning.target.mounted_gpu_ids
-    if mounted and "accept-nvidia-visible-devices-as-volume-mounts=true" in settings:
-        return Selection(NVIDIA, ",".join(mounted))
-    setting = "accept-nvidia-visible-devices-envvar-when-unprivileged"
-    if f"{setting}=false" in settings and not planning.target.sys_admin:
+    """The request as NVIDIA's config leaves it. Ignoring that would reopen a hole that the admin closed."""
+    try:
+        limits = planning.inventory.toolkit_limits()
+    except (OSError, BadInput):
+        if mode == "inject":
+            raise
+        return Selection(NVIDIA, "all")  # Whatever the toolkit made of it, what it gave must be whole.
+    mounted = [name for name in planning.target.mounted_gpu_ids if not name.startswith("imex/")]
+    if mounted and limits.mounts_accepted:
+        return Selection(NVIDIA, ",".join(name for name in mounted if "/" not in name))
+    if not (limits.variables_accepted or planning.target.sys_admin):
         log = planning.plan.warnings if mode == "inject" else planning.plan.notes
-        log.append(f"{selection} is ignored: NVIDIA's config.toml sets {setting} = false")
+        log.append(f"{selection} is ignored: NVIDIA's config.toml sets {toolkit.VARIABLES} = false")
         return None
+    env = planning.request.env
+    if swarm := [env[name] for name in limits.swarm_variables if name in env]:
+        return Selection(NVIDIA, ",".join(swarm))
     return selection
 
 
@@ -81,7 +82,7 @@ def _catalog(planning: Planning, selection: Selection, injecting: bool) -> Catal
     indices: dict[int, Device] = {gpu.index: gpu for gpu in gpus if gpu.index is not None}
     catalog = Catalog(devices, indices, lambda: nvidia.idle_functions(planning.host, gpus))
     catalog.members = [gpu for gpu in gpus if not gpu.serves_vgpus]
-    if doubt and any(_is_nvml_key(key) for key in keys if key not in catalog.table):
+    if doubt and not catalog.doubt and any(_is_nvml_key(key) for key in keys if key not in catalog.table):
         catalog.doubt = f"procfs does not name every GPU and MIG device, and {doubt}"
     if not gpus and any(map(planning.host.stat, _OTHER_DRIVERS)):
         catalog.doubt = "this host's NVIDIA driver is the one for Tegra or WSL, which lists no GPUs"
@@ -92,7 +93,8 @@ def _catalog(planning: Planning, selection: Selection, injecting: bool) -> Catal
                 gpu.bdf, "it serves vGPUs, and has none yet", "mdevctl start, or select another"
             )
             catalog.table[gpu.bdf] = [empty]
-    if any(is_uuid(str(key)) or normal_bdf(str(key)) for key in keys):
+    plain = {gpu.bdf for gpu in gpus if not gpu.serves_vgpus}
+    if any(is_uuid(str(key)) or (normal_bdf(str(key)) and key not in plain) for key in keys):
         vgpus = [device for device in inventory.vfio() if device.kind != "vfio"]
         for key in {key for device in vgpus for key in device.keys}:
             catalog.table.pop(key, None)
@@ -127,7 +129,11 @@ def _inject(planning: Planning, selection: Selection, choice: Choice) -> None:
         planning.grant(device)
         # NVML was asked, and did not name it, so there is no telling whether it is the one denied.
         unnamed = isinstance(device, nvidia.Gpu | nvidia.Mig) and not device.uuid
-        if unnamed and any(key.startswith(f"{device.kind}-") for key in _unresolved_denials(planning)):
+        if (
+            unnamed
+            and not device.doubt
+            and any(key.startswith(f"{device.kind}-") for key in _unresolved_denials(planning))
+        ):
             text = "policy denies a device by UUID, and this one's UUID cannot be learned"
             planning.refuse(device.label, text, "nvidia-smi -L; or deny it by name or BDF")
     if chosen or (selection.none and planning.inventory.gpus()):

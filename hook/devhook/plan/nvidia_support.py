@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from devhook.errors import shorten
-from devhook.inventory import driver, nvidia
+from devhook.errors import BadInput, cannot_read, shorten
+from devhook.inventory import driver, nvidia, toolkit
 from devhook.inventory.model import Node
 from devhook.inventory.nvidia import made_node, major
 
@@ -21,8 +21,12 @@ _MAX_IMEX_CHANNEL = 2**20 - 1
 def _capabilities(planning: Planning) -> tuple[set[str], set[str]]:
     """As written, and with `all` spelled out."""
     written = {word.lower() for word in planning.request.words("NVIDIA_DRIVER_CAPABILITIES")}
-    written = written or set(planning.target.default_capabilities)
-    return written, set(CAPABILITIES) if "all" in written else written
+    wanted = set(CAPABILITIES) if "all" in written else written or set(planning.target.default_capabilities)
+    try:
+        supported = planning.inventory.toolkit_limits().capabilities
+    except (OSError, BadInput):
+        supported = None  # That has already refused a start that injects.
+    return written, wanted if supported is None else wanted & supported
 
 
 def essential_nodes(planning: Planning) -> list[Node]:
@@ -34,7 +38,9 @@ def essential_nodes(planning: Planning) -> list[Node]:
 
 
 def _uvm_node(host: Host, path: str, minor: int) -> Node:
-    return made_node(host, path, f"{major(host, 'nvidia-uvm')}:{minor}", "-u", "-c", "0")
+    node = made_node(host, path, f"{major(host, 'nvidia-uvm')}:{minor}", "-u", "-c", "0")
+    node.witness = "/proc/devices", f"{node.major} nvidia-uvm"
+    return node
 
 
 def add_support(planning: Planning, gpus: list[nvidia.Gpu]) -> None:
@@ -43,6 +49,9 @@ def add_support(planning: Planning, gpus: list[nvidia.Gpu]) -> None:
     if unknown := sorted(written - {"all", *CAPABILITIES}):
         text = f"unknown capability {shorten(', '.join(unknown))}"
         planning.refuse("NVIDIA_DRIVER_CAPABILITIES", text, f"some of: all, {', '.join(CAPABILITIES)}")
+    elif barred := sorted(written - capabilities - {"all"}):
+        text = f"NVIDIA's config.toml leaves {', '.join(barred)} out of {toolkit.CAPABILITIES}"
+        planning.refuse("NVIDIA_DRIVER_CAPABILITIES", text, "ask for fewer, or ask the admin to add them")
     nodes = essential_nodes(planning)
     if "compute" in capabilities:
         nodes.append(_uvm_node(host, "/dev/nvidia-uvm-tools", 1))
@@ -94,8 +103,7 @@ def _minors(host: Host, prefix: str) -> list[str]:
 
 def _add_imex_channels(planning: Planning) -> None:
     variable, host = "NVIDIA_IMEX_CHANNELS", planning.host
-    # In the toolkit too, a bare `all` gives no channel.
-    words = [word for word in planning.request.words(variable) if word.lower() not in ("all", "none", "void")]
+    words = _accepted_channels(planning, variable)
     number = major(host, "nvidia-caps-imex-channels") if words else ""
     for word in words:
         if not (word.isdecimal() and len(word) < 8 and int(word) <= _MAX_IMEX_CHANNEL):
@@ -107,6 +115,20 @@ def _add_imex_channels(planning: Planning) -> None:
         path = f"/dev/nvidia-caps-imex-channels/channel{int(word)}"
         remedy = f"as the admin: nvidia-modprobe -i {int(word)}:1"
         planning.add_nodes(variable, [Node(host, path, f"{number}:{int(word)}", remedy)])
+
+
+def _accepted_channels(planning: Planning, variable: str) -> list[str]:
+    limits, target = planning.inventory.toolkit_limits(), planning.target
+    mounted = [name.removeprefix("imex/") for name in target.mounted_gpu_ids if name.startswith("imex/")]
+    if mounted and limits.mounts_accepted and not limits.imex_ignored:
+        return mounted
+    # In the toolkit too, a bare `all` gives no channel.
+    words = [word for word in planning.request.words(variable) if word.lower() not in ("all", "none", "void")]
+    if words and (limits.imex_ignored or not (limits.variables_accepted or target.sys_admin)):
+        setting = f"{toolkit.IGNORE_IMEX} = true" if limits.imex_ignored else f"{toolkit.VARIABLES} = false"
+        planning.plan.warnings.append(f"{variable} is ignored: NVIDIA's config.toml sets {setting}")
+        return []
+    return words
 
 
 def _add_mig_management(planning: Planning) -> None:
@@ -132,6 +154,7 @@ def _add_files(planning: Planning, capabilities: set[str]) -> None:
             others = installed.other_versions(main)
             found = f"is version {', '.join(others)}" if others else "is not installed on the host"
             text = f"{main} {found}, and the loaded driver is {installed.version or 'of no known version'}"
+            text += "".join(f"; {cannot_read(error)}" for error in installed.errors[:3])
             remedy = "install that driver's libraries, reboot after an upgrade, or set nvidia.driver_root"
             planning.by_policy("refuse" if capability == "compute" else "warn", _SUBJECT, text, remedy)
 

@@ -32,7 +32,7 @@ class Catalog:
         # Functions with no device of this family, found by a scan of the whole bus.
         self.idle = idle
         # Why a selector that matches nothing may still be right.
-        self.doubt = ""
+        self.doubt = next((device.doubt for device in devices if device.doubt), "")
         self.table: dict[Key, list[Device]] = {index: [device] for index, device in indices.items()}
         self.add(devices)
 
@@ -142,6 +142,8 @@ class Planning:
             )
         else:
             self.plan.problems += [fault for fault in device.faults if fault not in self.plan.problems]
+            if device.doubt and self.policy.deny and not device.faults:
+                self.refuse(device.label, f"policy may deny it: {device.doubt}", "start it again; dmesg")
             self.add_nodes(device.label, device.nodes if nodes is None else nodes)
 
     def add_nodes(self, subject: str, nodes: Iterable[Node]) -> None:
@@ -153,7 +155,7 @@ class Planning:
     def _add_node(self, subject: str, node: Node) -> None:
         if node.fault:
             self.plan.problems.append(node.problem(subject))
-            if node.absent or not node.listed:
+            if not node.error and (node.absent or not node.listed):
                 self.plan.absent[node.path] = node
             return
         if node.denial == errno.EPERM:
@@ -224,7 +226,7 @@ def shortfall(inventory: Inventory, policy: Policy, family: str) -> Problem | No
     if not expected:
         return None
     if family == "nvidia":
-        noun, found = "GPUs", sum(not gpu.faults for gpu in inventory.gpus())
+        noun, found = "GPUs", sum(not gpu.faults or bool(gpu.doubt) for gpu in inventory.gpus())
     else:
         noun = "Mellanox adapters" if family == "mellanox" else "RDMA devices"
         found = sum(bool(a.verbs) and (a.mellanox or family == "rdma") for a in inventory.adapters())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 
-from devhook.errors import shorten
+from devhook.errors import cannot_read, shorten
 from devhook.inventory import rdma
 from devhook.plan.planning import Catalog, Planning
 from devhook.request import MELLANOX, Selection
@@ -137,14 +137,23 @@ def _hide(planning: Planning, adapters: list[Adapter], shown: set[Adapter]) -> N
 def _check_links(planning: Planning, granted: list[Adapter], named: set[Device]) -> None:
     host, setting = planning.host, planning.policy.port_down
     for adapter in granted:
-        if adapter in named and setting != "ignore" and not adapter.is_active(host):
-            planning.by_policy(setting, adapter.label, "it has no active port", f"ibstat {adapter.name}")
+        try:
+            if adapter in named and setting != "ignore" and not adapter.is_active(host):
+                planning.by_policy(setting, adapter.label, "it has no active port", f"ibstat {adapter.name}")
+        except OSError as error:
+            planning.by_policy(setting, adapter.label, cannot_read(error), f"ibstat {adapter.name}")
         # A netdev that the host still lists is not in the container.
-        if planning.target.own_network and adapter.netdevs:
-            ports = f"{adapter.entries[0]}/ports"
-            if any(host.read(f"{ports}/{port}/link_layer") == "Ethernet" for port in host.entries(ports)):
-                text = f"RoCE needs {adapter.netdevs[0]}, which is not in the container's network namespace"
-                planning.by_policy("warn", adapter.label, text, "--network host, or a macvlan on that netdev")
+        if planning.target.own_network and adapter.netdevs and _is_roce(planning, adapter):
+            text = f"RoCE needs {adapter.netdevs[0]}, which is not in the container's network namespace"
+            planning.by_policy("warn", adapter.label, text, "--network host, or a macvlan on that netdev")
+
+
+def _is_roce(planning: Planning, adapter: Adapter) -> bool:
+    host, ports = planning.host, f"{adapter.entries[0]}/ports"
+    try:
+        return any(host.read(f"{ports}/{port}/link_layer") == "Ethernet" for port in host.entries(ports))
+    except OSError:
+        return False  # Only a warning depends on it.
 
 
 def _check_names(planning: Planning, adapters: list[Adapter], usable: list[Adapter]) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from devhook.files import list_directory, read_attribute
+from devhook.files import ABSENT, list_directory, read_attribute
 from devhook.inventory import Inventory
 from devhook.linux import process
 from devhook.linux.rooted import Root
@@ -37,7 +37,9 @@ class Holder:
 
     def contains(self, pid: int) -> bool:
         if self.own_cgroup:
-            return f"{process.device_cgroup(pid)}/".startswith(f"{self.cgroup}/")
+            with suppress(*ABSENT):
+                return f"{process.device_cgroup(pid)}/".startswith(f"{self.cgroup}/")
+            return False
         return _mount_namespace(pid) == self.mount_namespace and (self.uid == 0 or _belongs_to(pid, self.uid))
 
 

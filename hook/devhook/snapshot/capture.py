@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING
 from devhook.errors import BadInput
 from devhook.health import device_findings
 from devhook.host import Host, Stat
-from devhook.inventory import Inventory, nvidia, pci, rdma, vfio
+from devhook.inventory import Inventory, nvidia, pci, rdma, toolkit, vfio
 from devhook.plan import make_plan
-from devhook.plan.nvidia import TOOLKIT_CONFIGS
 from devhook.plan.nvidia_support import add_support
 from devhook.plan.planning import Planning
 from devhook.plan.target import Target
@@ -108,8 +107,11 @@ def _relevant_text(path: str, text: str) -> str:
     """Leave out the parts of a file that could say whose machine this is."""
     if path.endswith("/information"):
         return "\n".join(line for line in text.splitlines() if line.startswith(_GPU_FIELDS))
-    if path in TOOLKIT_CONFIGS:
-        return "\n".join(re.findall(r'(?m)^\ufeff?\s*"?accept-[^#\n]*', text))
+    if path in toolkit.CONFIGS:
+        try:
+            return "\n".join(f"{key} = {json.dumps(v)}" for key, v in toolkit.settings(text, path).items())
+        except BadInput:
+            return "The host's file is not valid."
     if path == f"{nvidia.PROC}/version":
         return "".join(re.findall(r"(?<!\S)\d+(?:\.\d+)+(?!\S)", text)[:1])
     if text.lstrip("\ufeff").startswith("<"):
@@ -146,7 +148,8 @@ def _look_at_everything(host: Host, policy: Policy) -> None:
     rdma.connection_manager(host)
     rdma.idle_functions(host, inventory.adapters(), mellanox_only=True)
     vfio.control_nodes(host, [*inventory.vfio()])
-    host.read(policy.topology_file or "/")
+    if policy.topology_file:
+        host.read(policy.topology_file)
     device_findings(inventory, policy)
     channels = [name.removeprefix("channel") for name in host.entries("/dev/nvidia-caps-imex-channels")]
     env = {NVIDIA: "all", "NVIDIA_DRIVER_CAPABILITIES": "all", "NVIDIA_IMEX_CHANNELS": ",".join(channels)}
@@ -156,8 +159,8 @@ def _look_at_everything(host: Host, policy: Policy) -> None:
     target.sys_admin = True
     with suppress(BadInput):
         make_plan(Request(env), inventory, lenient, target)
-    if gpus := inventory.gpus():
-        add_support(Planning(Request(env), inventory, lenient, target), gpus)
+        if gpus := inventory.gpus():
+            add_support(Planning(Request(env), inventory, lenient, target), gpus)
 
 
 def _scrubbed(snapshot: Json, keep: set[str]) -> Json:

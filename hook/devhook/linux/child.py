@@ -6,8 +6,9 @@ import errno
 import marshal
 import os
 import sys
+import time
 
-from devhook.files import drain, read_bytes
+from devhook.files import MAX_DOCUMENT, drain, read_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ def run_program(argv: list[str], time_limit: float, env: dict[str, str] | None =
         (os.POSIX_SPAWN_DUP2, writer, 1),
         (os.POSIX_SPAWN_DUP2, writer, 2),
     ]
-    pid = os.posix_spawn(argv[0], argv, env or {"PATH": ":".join(SYSTEM_DIRECTORIES)}, file_actions=streams)
+    env = env or {"PATH": ":".join(SYSTEM_DIRECTORIES)}
+    pid = os.posix_spawn(argv[0], argv, env, file_actions=streams, setpgroup=0)
     output, status = _collect(pid, reader, writer, time_limit)
     return status, output.decode(errors="replace").strip()
 
@@ -68,18 +70,40 @@ def _collect(pid: int, reader: int, writer: int, time_limit: float | None) -> tu
     os.close(writer)
     _abandoned[:] = [child for child in _abandoned if not os.waitpid(child, os.WNOHANG)[0]]
     try:
-        if time_limit is not None:
-            import select
-
-            poll = select.poll()
-            poll.register(reader, select.POLLIN)
-            if not poll.poll(time_limit * 1000):
-                os.kill(pid, _SIGKILL)
-                _abandoned.append(pid)
-                raise OSError(errno.ETIMEDOUT, f"no answer within {time_limit:g} s")
-        return drain(reader), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if time_limit is None:
+            return drain(reader), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        deadline = time.monotonic() + time_limit
+        return _read_until(deadline, reader), _wait_until(deadline, pid)
+    except TimeoutError:
+        # A program leads a group, which has whatever it started.
+        os.kill(-pid if os.getpgid(pid) == pid else pid, _SIGKILL)
+        _abandoned.append(pid)
+        raise OSError(errno.ETIMEDOUT, f"no answer within {time_limit:g} s") from None
     finally:
         os.close(reader)
+
+
+def _read_until(deadline: float, reader: int) -> bytes:
+    import select
+
+    poll, output = select.poll(), bytearray()
+    poll.register(reader, select.POLLIN)
+    while (left := deadline - time.monotonic()) > 0 and poll.poll(left * 1000):
+        if not (chunk := os.read(reader, 32768)):
+            return bytes(output)
+        if len(output) < MAX_DOCUMENT:
+            output += chunk
+    raise TimeoutError
+
+
+def _wait_until(deadline: float, pid: int) -> int:
+    # Waiting with a time limit takes a pidfd, and so Linux 5.3.
+    pause = 0.0002
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if time.monotonic() >= deadline:
+            raise TimeoutError
+        time.sleep(pause := min(2 * pause, 0.02))
+    return os.waitstatus_to_exitcode(ended[1])
 
 
 def find_program(name: str, root: str = "/") -> str:

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 
 from devhook.documents import load_json
-from devhook.errors import BadInput, Problem, printable
+from devhook.errors import BadInput, Problem, printable, shorten
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.policy import Policy, load_policy
@@ -16,6 +16,7 @@ from devhook.samples import SAMPLES
 from devhook.schemas.stored import SNAPSHOT
 from devhook.snapshot import SnapshotHost
 
+_PATH_MAX = 4096
 _COLOURS = {"error": 31, "ok": 32, "warning": 33, "faint": 2}
 
 
@@ -26,9 +27,28 @@ def open_host(options: Namespace) -> Host:
         return SnapshotHost(SAMPLES[options.host]().snapshot())
     if options.host != "-" and not os.path.lexists(options.host):
         raise BadInput(f"{options.host}: no such file, nor one of the samples: {', '.join(SAMPLES)}")
-    snapshot = load_json(options.host, SNAPSHOT)
+    try:
+        return _open_snapshot(options.host)
+    except MemoryError:
+        pass  # Leaving this block frees what was read, which makes room for the message.
+    raise BadInput(f"{options.host}: too large for the memory that is available")
+
+
+def _open_snapshot(file: str) -> SnapshotHost:
+    snapshot = load_json(file, SNAPSHOT)
     if re.search(r"\d{100}", json.dumps(snapshot, ensure_ascii=False)):
-        raise BadInput(f"{options.host}: holds a number that is too long")
+        raise BadInput(f"{file}: holds a number that is too long")
+    links = snapshot["links"]
+    paths = (
+        *snapshot.get("directories", ()),
+        *snapshot["files"],
+        *snapshot["nodes"],
+        *links,
+        *links.values(),
+    )
+    for path in paths:
+        if len(path) > _PATH_MAX:
+            raise BadInput(f"{file}: {shorten(path, 40)}: longer than the {_PATH_MAX} bytes of any real path")
     return SnapshotHost(snapshot)
 
 

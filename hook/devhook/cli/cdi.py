@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import time
 from argparse import Namespace
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -30,7 +31,9 @@ _CDI_VERSION = "0.5.0"
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.:-]*[A-Za-z0-9])?")
 _SUBSYSTEMS = ("infiniband", "infiniband_verbs", "infiniband_mad", "misc", "vfio", "vfio-dev", "mdev", "pci")
 # No event tells of a changed policy, or of a node's new mode.
-_RESCAN, _QUIET = 30, 0.3
+_RESCAN = 30
+# A device's events come in a burst, whose end is waited for, but not for ever.
+_QUIET, _LONGEST_BURST = 0.3, 1
 
 
 def run(options: Namespace) -> int:
@@ -40,7 +43,8 @@ def run(options: Namespace) -> int:
     _report(options, specs, problems)
     while wait:
         if wait(_RESCAN):
-            while wait(_QUIET):
+            deadline = time.monotonic() + _LONGEST_BURST
+            while time.monotonic() < deadline and wait(_QUIET):
                 pass
         try:
             fresh, problems = _refresh(options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from devhook.errors import BadInput
+from devhook.temporaries import create_held, sweep
 
 MAX_DOCUMENT = 16 << 20
 # Only these mean that something is not there. The last is for a process that ends while it is read.
@@ -88,22 +89,36 @@ def write_attribute(path: str, text: str) -> None:
         os.close(fd)
 
 
-def write_atomically(path: str, text: str, mode: int = 0o644, durable: bool = False) -> None:
+def write_atomically(
+    path: str, text: str, mode: int = 0o644, durable: bool = False, owner: tuple[int, int] | None = None
+) -> None:
     """Readers see the old file or the new one. Only what must outlive a power cut pays for `durable`."""
     directory, name = os.path.split(path)
-    temporary = os.path.join(directory, f".{name}.{os.urandom(6).hex()}.tmp")
+    sweep(directory or ".", name)
     try:
-        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        fd, temporary = create_held(directory, name)
+        with open(fd, "wb") as file:
+            try:
+                file.write(text.encode(errors="surrogateescape"))
+                file.flush()
+                if owner:
+                    os.fchown(fd, *owner)
+                os.fchmod(fd, mode)
+                if durable:
+                    os.fsync(fd)
+                os.rename(temporary, path)
+            except BaseException:
+                os.unlink(temporary)
+                raise
+        if durable:
+            _sync_directory(directory or ".")
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
+
+
+def _sync_directory(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        with open(fd, "wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
-            file.flush()
-            os.fchmod(fd, mode)
-            if durable:
-                os.fsync(fd)
-        os.rename(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
-        raise
+        os.fsync(fd)
+    finally:
+        os.close(fd)

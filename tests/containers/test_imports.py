@@ -27,6 +27,7 @@ ALWAYS = {
     "__future__",
     "ctypes",
     "errno",
+    "fcntl",
     "gc",
     "struct",
     "time",

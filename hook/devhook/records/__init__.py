@@ -7,6 +7,7 @@ import stat
 
 from devhook.files import write_atomically
 from devhook.linux import process
+from devhook.temporaries import sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def stores_of(uid: int) -> list[str]:
 
 
 def own_directory(kind: str) -> str:
-    """Made if need be, and checked to be ours alone."""
+    """Made if need be, and checked to be ours alone. The whole store is rid of half-written records."""
     for store in stores_of(process.real_uid()):
         try:
             for path in (store, f"{store}/{kind}"):
@@ -39,6 +40,8 @@ def own_directory(kind: str) -> str:
                         or found.st_mode & 0o022
                     ):
                         raise
+            for each_kind in os.listdir(store):
+                sweep(f"{store}/{each_kind}")
             return path
         except OSError:
             continue

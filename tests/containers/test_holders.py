@@ -1,11 +1,14 @@
 """Grant records, `ps` and `metrics`, with real containers and a stand-in NVML behind the real binding."""
 
+import fcntl
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -295,3 +298,41 @@ def test_textfile_and_listener_give_the_same_metrics(machine):
         server.terminate()
 
     assert served == machine.path("/srv/work/devhook.prom").read_text() == expected
+
+
+def test_idle_clients_hold_up_no_scrape(t4, host):
+    nvml_reports(t4, host, watts=70)
+    server = t4.spawn(PROGRAM, "metrics", "--listen", "0")
+
+    def fetch(_):
+        with socket.create_connection(address, timeout=20) as client:
+            client.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+            return client.makefile().read()
+
+    try:
+        address = "127.0.0.1", int(server.stdout.readline().split()[-1])
+        idle = [socket.create_connection(address, timeout=20) for _ in range(16)]
+        idle[0].sendall(b"GET /met")
+        started = time.monotonic()
+        with ThreadPoolExecutor() as pool:
+            replies = list(pool.map(fetch, range(4)))
+        took = time.monotonic() - started
+        assert [client.recv(1) for client in idle] == [b""] * 16
+    finally:
+        server.terminate()
+
+    assert took < 3 and all("devhook_gpu_power_watts{" in reply for reply in replies)
+    assert server.stdout.read() == ""
+
+
+@pytest.mark.parametrize("value", ["0", "no-such-adapter"])
+def test_killed_hooks_temporary_files_are_swept_and_a_live_writers_stay(machine, value):
+    for kind in ("grants", "refusals", "counts", "idle"):
+        machine.write(f"/run/devhook/{kind}/.killed.json.0123456789ab.tmp", "{", 0o600)
+    live = machine.path(machine.write("/run/devhook/grants/.live.json.0123456789ab.tmp", "{", 0o600))
+
+    with live.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        Bundle(machine, MELLANOX_VISIBLE_DEVICES=value).run()
+
+    assert list(machine.path("/run/devhook").rglob("*.tmp")) == [live]

@@ -1,12 +1,15 @@
 """Metrics as text, as JSON and over HTTP."""
 
-import signal
 import socket
 import sys
+import threading
+from collections.abc import Iterable
 from contextlib import suppress
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+from wsgiref.simple_server import WSGIRequestHandler, make_server
 
 from prometheus_client import CollectorRegistry, generate_latest, make_wsgi_app
+from prometheus_client.core import Metric
+from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
 from devhook.errors import BadInput
@@ -27,22 +30,25 @@ def as_json(collector: Collector) -> object:
     return {"metrics": [{"name": s.name, "labels": s.labels, "value": s.value} for s in samples]}
 
 
+class _OneAtATime(Collector):
+    """NVML is asked in a forked child, which must not inherit a lock from another thread's scrape."""
+
+    def __init__(self, collector: Collector) -> None:
+        self.collector = collector
+        self.lock = threading.Lock()
+
+    def collect(self) -> Iterable[Metric]:
+        with self.lock:
+            return list(self.collector.collect())
+
+
 class _Handler(WSGIRequestHandler):
-    # Requests are served in turn, so a slow client must not hold up the next.
+    # A client that says nothing would keep its thread for good.
     timeout = 3
 
     def handle(self) -> None:
-        def stop_reading(*_: object) -> None:
-            with suppress(OSError):
-                self.connection.shutdown(socket.SHUT_RD)
-
-        signal.signal(signal.SIGALRM, stop_reading)
-        signal.alarm(int(self.timeout))
-        try:
-            with suppress(OSError):
-                super().handle()
-        finally:
-            signal.alarm(0)
+        with suppress(OSError):
+            super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
         """A line for each scrape would only fill the journal."""
@@ -54,12 +60,13 @@ def serve(collector: Collector, address: str) -> None:
     if not (port.isdecimal() and len(port) < 6 and int(port) < 1 << 16):
         raise BadInput(f"--listen {address}: expected PORT or HOST:PORT")
 
-    # One thread, because NVML is asked in a forked child.
-    class Server(WSGIServer):
+    class Server(ThreadingWSGIServer):
+        request_queue_size = socket.SOMAXCONN
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
+    application = make_wsgi_app(_registry(_OneAtATime(collector)))
     try:
-        server = make_server(host, int(port), make_wsgi_app(_registry(collector)), Server, _Handler)
+        server = make_server(host, int(port), application, Server, _Handler)
     except OSError as error:
         raise BadInput(f"--listen {address}: {error.strerror}") from None
     print(f"devhook: serving metrics on {host} port {server.server_port}", file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ import pytest
 from devhook.samples import VGPU_UUIDS, gpu_node, vgpu
 from devhook.samples.builder import DRIVER_VERSION, MAJORS, SimulatedHost
 from tests.support.driver import compiled, install_libraries, nvml_reports
+from tests.support.enroot import Enroot
 from tests.support.oci import PROBE, RUNTIMES, Bundle, refusal, rows, usable
 from tests.support.tools import need_tool
 
@@ -284,3 +285,35 @@ def test_start_on_another_driver_leaves_a_container_that_shares_its_root_working
 
     assert "nvidia1" in usable(second.run())
     assert first.exec("cuda-program").stdout == before
+
+
+@pytest.mark.parametrize("route", ["runc", "crun", "enroot"])
+def test_file_that_the_image_links_a_drivers_name_to_is_left_alone(machine, route):
+    starter = Enroot(machine) if route == "enroot" else gpus(machine, "0", route)
+    top = machine.path(starter.rootfs)
+    machine.write("/usr/bin/nvidia-smi", "#!/bin/sh\necho the drivers\n", 0o755)
+    machine.write(f"{starter.rootfs}/usr/lib/libother.so.1", "another library\n")
+    (top / "usr/bin").mkdir()
+    links = {"usr/bin/nvidia-smi": "/bin/true", "usr/lib/libnvidia-ml.so.1": "libother.so.1"}
+    for link, target in links.items():
+        (top / link).symlink_to(target)
+    script = "cd /usr/lib; /bin/true && ../bin/nvidia-smi && cat libother.so.1 && grep -q ELF *-ml.so.1"
+
+    if route == "enroot":
+        machine.run("chown", "-hR", "4242:4242", starter.rootfs, check=True)
+        done = starter.start(script, NVIDIA_VISIBLE_DEVICES="0")
+    else:
+        done = starter.run(script)
+
+    assert (done.returncode, done.stdout.splitlines()[:2]) == (0, ["the drivers", "another library"]), done
+    assert {link: str((top / link).readlink()) for link in links} == links
+
+
+def test_file_that_a_name_in_the_loader_cache_links_to_is_left_alone(machine):
+    bundle = gpus(machine, "0")
+    add_glibc(machine, bundle.rootfs, "debian")
+    other = compiled("libcuda.c", "-shared", "-nostdlib", "-Wl,-soname,libcuda.so.1", "-DVERSION=13000")
+    machine.write(f"{bundle.rootfs}/opt/libother.so", other, 0o755)
+    machine.run("ldconfig", "-r", bundle.rootfs, "/opt", check=True)
+
+    assert bundle.run("cuda-program; stat -c %s /opt/libother.so").stdout == f"CUDA 12040\n{len(other)}\n"

@@ -48,7 +48,8 @@ def _cover_cached_copies(root: Root, files: list[DriverFile]) -> None:
         if file and (copy := root.find(path)):
             with copy:
                 # A newer copy is there for forward compatibility, and works with this driver.
-                if stat.S_ISREG(os.fstat(copy.fd).st_mode) and _version(copy.name) <= _version(file.names[0]):
+                is_newer = _is_copy(copy, file) and _version(copy.name) > _version(file.names[0])
+                if stat.S_ISREG(os.fstat(copy.fd).st_mode) and not is_newer:
                     _cover(root, copy, file)
 
 
@@ -70,11 +71,23 @@ def _version(name: str) -> int:
     return int(branch) if branch.isdecimal() else 0
 
 
-def _cover(root: Root, copy: Place, file: DriverFile) -> None:
+def _is_copy(found: Place, file: DriverFile) -> bool:
+    return found.name.partition(".so")[0] == file.names[0].partition(".so")[0]
+
+
+def _cover(root: Root, found: Place, file: DriverFile) -> None:
     """The image's own copy is for some other driver. It is covered, and left unchanged."""
-    if not os.path.samestat(os.fstat(copy.fd), os.stat(file.source)):
-        root.isolate(copy)
-        bind(file.source, copy.trail[-2], copy.name, read_only=True)
+    if os.path.samestat(os.fstat(found.fd), os.stat(file.source)):
+        return
+    if _is_copy(found, file):
+        root.isolate(found)
+        bind(file.source, found.trail[-2], found.name, read_only=True)
+        return
+    # A link to something else, such as /bin/true, which has other uses. Only the link is covered.
+    above, _, name = found.path.rpartition("/")
+    with root.open(above) as directory:
+        root.isolate(directory)
+        bind(file.source, directory.fd, name, read_only=True, over_link=True)
 
 
 def _library_directory(root: Root) -> str:
@@ -98,7 +111,9 @@ def _provide(root: Root, directory: Place, name: str, file: DriverFile) -> None:
         return
     if not same_mount(directory.fd, root.fd):
         raise OSError(errno.EXDEV, "it is on a volume, which devhook does not write to", directory.path)
-    # Through a rename, for a dangling link may be there, and other starts may share this root.
-    temporary = f".{name}.{os.urandom(6).hex()}"
-    os.symlink(target, temporary, dir_fd=directory.fd)
-    os.rename(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+    try:
+        os.symlink(target, name, dir_fd=directory.fd)
+    except FileExistsError:
+        # The image's dangling link, or that of a start which shares this root.
+        root.isolate(directory)
+        bind(file.source, directory.fd, name, read_only=True, over_link=True)

@@ -159,19 +159,19 @@ def make_mount_point(directory: int, name: str, is_directory: bool = False) -> N
         os.mknod(name, stat.S_IFREG | 0o644, dir_fd=directory)
 
 
-def bind(source: str, directory: int, name: str, read_only: bool = False) -> None:
-    """Bind onto an entry of a directory whose mount is already isolated."""
+def bind(source: str, directory: int, name: str, read_only: bool = False, over_link: bool = False) -> None:
+    """Bind onto an entry of a directory whose mount is already isolated. A link is never followed."""
     target = open_entry(directory, name)
     try:
-        if stat.S_ISLNK(os.fstat(target).st_mode):
+        if stat.S_ISLNK(os.fstat(target).st_mode) and not over_link:
             raise OSError(errno.ELOOP, "it became a link", name)
-        syscalls.mount(source, fd_path(target), flags=MS_BIND)
+        syscalls.mount(source, fd_path(target), flags=MS_BIND | syscalls.MS_REC)
     finally:
         os.close(target)
     mounted = open_entry(directory, name)
     try:
         # A bind is a peer of its source, so a later mount on it would reach the host.
-        syscalls.mount("", fd_path(mounted), flags=syscalls.MS_PRIVATE)
+        syscalls.mount("", fd_path(mounted), flags=syscalls.MS_PRIVATE | syscalls.MS_REC)
         if read_only:
             make_read_only(mounted)
     finally:

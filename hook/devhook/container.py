@@ -6,6 +6,7 @@ import os
 
 from devhook.errors import BadInput, explain
 from devhook.linux import process, syscalls
+from devhook.linux.mount_table import private_tmpfs
 from devhook.linux.rooted import Root, same_mount
 
 TYPE_CHECKING = False
@@ -27,8 +28,10 @@ class Container:
         self.labels: dict[str, str] = {}
         self.mount_label = ""
         self.can_mknod = False
-        # Whether /dev is a tmpfs made for this container, and so may be written to.
+        # Whether /dev is a mount, and not the host's /dev. It may still be some other directory of the host.
         self.own_dev = False
+        # The st_dev of each tmpfs that was made for this container. Nodes are made nowhere else.
+        self.private_tmpfs: set[int] = set()
 
     def open_root(self) -> Root:
         return Root(os.open(self.rootfs, os.O_PATH | os.O_DIRECTORY))
@@ -56,6 +59,7 @@ class Container:
             raise BadInput(f"{source}: pid {self.pid} has no container root: {explain(error)}") from None
         if process.in_hosts_mount_namespace(self.pid) or is_host or not prepared:
             raise BadInput(f"{source}: pid {self.pid} is not a container being started in {self.rootfs}")
+        self.private_tmpfs = private_tmpfs(self.pid, self.rootfs)
 
 
 class OtherContainer(Container):

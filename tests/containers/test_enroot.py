@@ -190,3 +190,24 @@ def test_other_vendors_adapter_is_hidden_only_if_the_user_cannot_open_it(simulat
     done = enroot_on(simulate(host)).start(MELLANOX_VISIBLE_DEVICES="none")
 
     assert {name for name in shown(done) if name.startswith("efa")} == {"efa_1", "efa_2", "efa_3"}
+
+
+@pytest.mark.parametrize("kind", ["directory", "tmpfs", "half-filled"])
+def test_dev_that_is_some_other_directory_of_the_host_gains_nothing(machine, enroot_on, kind):
+    enroot, other = enroot_on(machine), "/srv/work/other dev"
+    machine.path(other).mkdir()
+    if kind == "tmpfs":
+        machine.run("mount", "-t", "tmpfs", "tmpfs", other, check=True)
+    machine.write(f"{other}/kept", "")
+    machine.write(f"{other}/null", "")
+    machine.run("mount", "--bind", "/dev/null", f"{other}/null", check=True)
+    if kind == "half-filled":
+        machine.path(f"{other}/infiniband").mkdir()
+    machine.run("find", other, "-type", "d", "-exec", "chown", USER, "{}", "+", check=True)
+    enroot.add_hook("50-site.sh", f'#!/bin/sh\nmount -n --rbind "{other}" "$ENROOT_ROOTFS/dev"\n')
+    before = machine.run("find", other).stdout
+
+    done = enroot.start(f"cat /dev/kept || exit; {PROBE}", remap_root=True, **FIFTH)
+
+    assert usable(done) == {"uverbs4", "rdma_cm"}
+    assert machine.run("find", other).stdout == before

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 
-from devhook.linux.rooted import Root, bind, fd_path, make_mount_point, make_read_only, open_entry, same_mount
+from devhook.linux.rooted import (
+    Place,
+    Root,
+    bind,
+    fd_path,
+    make_mount_point,
+    make_read_only,
+    open_entry,
+    same_mount,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,8 +30,7 @@ def apply_mounts(plan: Plan, container: Container) -> None:
         from devhook.apply.libraries import add_files
 
     def inside(root: Root) -> None:
-        if container.own_dev:
-            _add_nodes(root, list(plan.nodes.values()), container.can_mknod)
+        _add_nodes(root, list(plan.nodes.values()), container)
         for directory, keep in plan.covers.items():
             _cover(root, directory, keep, container.mount_label)
         if plan.files:
@@ -31,20 +40,51 @@ def apply_mounts(plan: Plan, container: Container) -> None:
         container.change(inside)
 
 
-def _add_nodes(root: Root, nodes: list[Node], can_mknod: bool) -> None:
+def _add_nodes(root: Root, nodes: list[Node], container: Container) -> None:
     """What is not ours to write to, or is there already, is left as it is for verification to judge."""
+    dev, writable, can_mknod = root.stat("/dev"), container.private_tmpfs, container.can_mknod
+    if dev is None:
+        return
+    if container.own_dev and dev.st_dev not in writable and not all(root.stat(node.path) for node in nodes):
+        # A cover is nodev, so only a bound node opens there.
+        writable, can_mknod = {*writable, _replace_dev(root, nodes, container.mount_label)}, False
     directories: dict[str, list[Node]] = {}
     for node in nodes:
         directories.setdefault(node.path.rpartition("/")[0], []).append(node)
-    with root.open("/dev") as dev:
+    with root.open("/dev") as top:
+        create_on = top.fd if os.fstat(top.fd).st_dev in writable else None
         for directory, members in directories.items():
-            if place := root.find(directory, create_on=dev.fd):
+            if place := root.find(directory, create_on):
                 with place:
-                    if same_mount(place.fd, dev.fd):
+                    if os.fstat(place.fd).st_dev in writable:
                         if not can_mknod:
                             root.isolate(place)
                         for node in members:
                             _add_node(place.fd, node, can_mknod)
+
+
+def _replace_dev(root: Root, nodes: list[Node], label: str) -> int:
+    """Cover a /dev that is a directory of the host with a tmpfs of the same entries. Returns its st_dev."""
+
+    def mirror(source: int, path: str) -> None:
+        with root.open(path) as copy:
+            for name in os.listdir(fd_path(source)):
+                with Place(source, f"{path}/{name}") as entry:
+                    entry.trail.append(open_entry(source, name))
+                    gains_nodes = any(node.path.startswith(f"{entry.path}/") for node in nodes)
+                    if gains_nodes and same_mount(entry.fd, source):
+                        make_mount_point(copy.fd, name, is_directory=True)
+                        mirror(entry.fd, entry.path)
+                    else:
+                        _carry_over(source, copy.fd, name)
+
+    with root.open("/dev") as borrowed:
+        root.cover(borrowed, label)
+        with root.open("/dev") as cover:
+            if same_mount(cover.fd, borrowed.fd):
+                raise OSError(errno.ELOOP, "it was moved while being mounted", "/dev")
+            mirror(borrowed.fd, "/dev")
+            return os.fstat(cover.fd).st_dev
 
 
 def _add_node(directory: int, node: Node, can_mknod: bool) -> None:

@@ -1,0 +1,24 @@
+"""What a process's table of mounts says of its container."""
+
+import os
+
+from devhook.files import read_bytes
+
+# A Kubernetes node can have tens of thousands of mounts.
+_MAX_BYTES = 1 << 30
+
+
+def private_tmpfs(pid: int, rootfs: str) -> set[int]:
+    """The st_dev of each tmpfs that was made under a root which has not been entered yet.
+
+    The host's mounts are still in the table, and come first, so one that is bound from the host is left out.
+    """
+    top = os.fsencode(os.path.realpath(rootfs)) + b"/"
+    for special in b"\\ \t\n":
+        top = top.replace(bytes([special]), b"\\%03o" % special)
+    is_private: dict[bytes, bool] = {}
+    for line in read_bytes(f"/proc/{pid}/mountinfo", _MAX_BYTES).split(b"\n"):
+        if b" - tmpfs " in line:
+            _, _, numbers, source, target, _ = line.split(b" ", 5)
+            is_private.setdefault(numbers, source == b"/" and target.startswith(top))
+    return {os.makedev(*map(int, numbers.split(b":"))) for numbers, ours in is_private.items() if ours}

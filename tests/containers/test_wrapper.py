@@ -84,6 +84,45 @@ def test_no_node_is_left_in_a_volume(machine):
     assert list(volume.iterdir()) == []
 
 
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+@pytest.mark.parametrize("route", ["hook", "wrapper"])
+def test_no_node_is_left_in_a_volume_that_a_link_moves_into_dev(machine, route, runtime):
+    volume = machine.path("/srv/work/volume")
+    volume.mkdir()
+    bundle = Bundle(machine, runtime, **FIFTH)
+    machine.path(f"{bundle.rootfs}/ib").symlink_to("/dev/infiniband")
+    if runtime == "crun":  # It mounts nothing through a dangling link.
+        bundle.mounts.append({"destination": "/dev/infiniband", "type": "tmpfs", "source": "tmpfs"})
+    bundle.mounts.append({"destination": "/ib", "source": "/srv/work/volume", "options": ["rbind"]})
+    if route == "wrapper":
+        bundle.through_wrapper()
+
+    refusal(bundle.run())
+
+    assert list(volume.iterdir()) == []
+    assert "uverbs4 is missing in the container" in machine.devhook("why").stdout
+
+
+@pytest.mark.parametrize("route", ["hook", "wrapper"])
+def test_no_node_is_left_in_a_volume_that_a_link_moves_onto_dev(machine, route):
+    machine.write("/srv/work/volume/kept", "")
+    bundle = Bundle(machine, **FIFTH)
+    machine.path(f"{bundle.rootfs}/data").symlink_to("/dev")
+    bundle.mounts.append({"destination": "/data", "source": "/srv/work/volume", "options": ["rbind"]})
+    if route == "wrapper":
+        bundle.through_wrapper()
+
+    assert usable(bundle.run(f"cat /dev/kept || exit; {PROBE}")) == FIFTH_NODES
+    assert not machine.path("/srv/work/volume/infiniband").exists()
+
+
+def test_tmpfs_of_its_own_at_the_nodes_directory_gets_them(machine):
+    bundle = Bundle(machine, **FIFTH).through_wrapper()
+    bundle.mounts.append({"destination": "/dev/infiniband", "type": "tmpfs", "source": "tmpfs"})
+
+    assert usable(bundle.run()) == FIFTH_NODES
+
+
 def test_container_that_asks_for_nothing_keeps_its_config_and_signals(machine):
     machine.set_policy("broken")
     bundle = Bundle(machine).through_wrapper()

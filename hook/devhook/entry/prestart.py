@@ -15,6 +15,7 @@ from devhook.host import Host
 from devhook.linux import process
 from devhook.plan.target import Target, User
 from devhook.request import NVIDIA, RDMA, VFIO, Request
+from devhook.runtime_argv import RuntimeCall, option
 from devhook.schemas.oci import STATE
 
 TYPE_CHECKING = False
@@ -40,6 +41,10 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
         if bundle.is_for_vm() or _called_by_vm_runtime(state):
             journal.say("info", f"{request} is left to the VM runtime", attempt.name)
             return
+        if RuntimeCall(_callers_argv()[1:]).command == "restore":
+            from devhook.entry.restore import restore_refusal
+
+            raise restore_refusal()
         container = _container(state, bundle)
         container.check(document_name(state_path))
         container.own_dev &= bundle.is_on_tmpfs("/dev")
@@ -61,15 +66,15 @@ def open_bundle(state: Json, state_path: str) -> Bundle:
 
 def _crun_bundle() -> str:
     """crun 1.8 loses track of the bundle when a user namespace meets linux.devices."""
-    from devhook.runtime_argv import option
-
     parent = f"/proc/{os.getppid()}"
     started_in = [
         entry[4:] for entry in read_attribute(f"{parent}/environ").split("\0") if entry[:4] == "PWD="
     ]
-    return os.path.join(
-        "/", *started_in, option(read_attribute(f"{parent}/cmdline").split("\0"), "bundle", "b")
-    )
+    return os.path.join("/", *started_in, option(_callers_argv(), "bundle", "b"))
+
+
+def _callers_argv() -> list[str]:
+    return read_attribute(f"/proc/{os.getppid()}/cmdline").split("\0")
 
 
 def cdi_request(device: str) -> Request:
@@ -82,7 +87,7 @@ def cdi_request(device: str) -> Request:
 def _called_by_vm_runtime(state: Json) -> bool:
     """Known by its name, or by passing a thread id for the pid, as Kata does."""
     pid = state.get("pid", 0)
-    caller = os.path.basename(read_attribute(f"/proc/{os.getppid()}/cmdline").partition("\0")[0])
+    caller = os.path.basename(_callers_argv()[0])
     is_thread = process.status(pid).get("Tgid", [str(pid)]) != [str(pid)]
     return is_thread or any(name in caller for name in VM_RUNTIMES)
 

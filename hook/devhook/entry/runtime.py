@@ -28,7 +28,7 @@ def wrap(arguments: list[str]) -> int:
         )
         return BAD_INPUT
     call = RuntimeCall(arguments)
-    if call.command in ("create", "run", "update") and not {"-h", "--help"} & set(call.rest):
+    if call.command in ("create", "run", "restore", "update") and not {"-h", "--help"} & set(call.rest):
         from devhook.entry.spec_edits import edit_for
 
         if status := edit_for(call, runtime):

@@ -1,0 +1,123 @@
+"""What the wrapper has added to a bundle's config, kept so that the next start can take it back.
+
+The config lists its own edits, so one rename changes both. A file beside it has a copy, for a program that
+rewrites the config drops a key that it does not know. Unlike an annotation, no pod can write to either.
+"""
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from devhook.apply.spec import HOOK_TIMEOUT
+from devhook.entry.bundle import Bundle, is_our_hook
+from devhook.files import read_bytes, write_atomically
+from devhook.linux import process
+from devhook.schemas import array, conforms, record
+
+# The entries added, by the dotted path of their list in the config.
+Edits = dict[str, list[dict[str, Any]]]
+
+EDITS_KEY, EDITS_FILE = "devhookEdits", "devhook-edits.json"
+DEVICES, RULES, HOOKS = "linux.devices", "linux.resources.devices", "hooks.createRuntime"
+
+_SCHEMA = record(dict.fromkeys((DEVICES, RULES, HOOKS), array({"type": "object"})), closed=True)
+# No engine writes a device's keys in this order.
+_OUR_DEVICE_KEYS = ["path", "major", "minor", "type", "fileMode", "uid", "gid"]
+
+
+def saved_rules(directory: str) -> list[dict[str, Any]]:
+    copy = _read_copy(directory)
+    return (earlier_edits(Bundle(directory)) if copy is None else copy).get(RULES, [])
+
+
+def earlier_edits(bundle: Bundle) -> Edits:
+    listed: Any = bundle.config.get(EDITS_KEY)
+    copy = _read_copy(bundle.directory)
+    if not conforms(listed, _SCHEMA):
+        listed = {}
+        if os.path.exists(os.path.join(bundle.directory, EDITS_FILE)):
+            found = _recognised(bundle)
+            # Older releases wrote the copy first, so a failure could leave their devices out of it.
+            if copy is None or found.get(DEVICES, []) not in ([], copy.get(DEVICES)):
+                listed = found
+    edits: Edits = {path: list(entries) for path, entries in listed.items()}
+    for path, entries in (copy or {}).items():
+        known = edits.setdefault(path, [])
+        known += [entry for entry in entries if entry not in known]
+    return edits
+
+
+def take_back(bundle: Bundle, edits: Edits) -> None:
+    bundle.config.pop(EDITS_KEY, None)
+    for path, entries in edits.items():
+        present = bundle.items(*path.split("."))
+        present[:] = [entry for entry in present if entry not in entries]
+
+
+def save(bundle: Bundle, edits: Edits) -> None:
+    """Add the edits to the config, which goes first: the old copy is needed until the old edits are gone."""
+    for path, entries in edits.items():
+        _list_at(bundle.config, path).extend(entries)
+    if edits:
+        bundle.config[EDITS_KEY] = edits
+    if bundle.config != Bundle(*os.path.split(bundle.path)).config:
+        before = os.stat(bundle.path)
+        owner = (before.st_uid, before.st_gid) if process.is_host_root() else None
+        text = json.dumps(bundle.config)
+        write_atomically(bundle.path, text, before.st_mode & 0o7777, durable=True, owner=owner)
+    copy = os.path.join(bundle.directory, EDITS_FILE)
+    if _read_copy(bundle.directory) != edits:
+        if edits:
+            write_atomically(copy, json.dumps(edits), durable=True)
+        else:
+            os.unlink(copy)
+
+
+def _read_copy(directory: str) -> Edits | None:
+    """None if it is damaged."""
+    try:
+        data = read_bytes(os.path.join(directory, EDITS_FILE))
+    except FileNotFoundError:
+        return {}
+    with suppress(ValueError, RecursionError):
+        edits: Edits = json.loads(data)
+        if conforms(edits, _SCHEMA):
+            return edits
+    return None
+
+
+def _recognised(bundle: Bundle) -> Edits:
+    """Without a list, the wrapper's entries are known by their form and their place at the end."""
+    bundle.validate()
+    listed = bundle.items("linux", "devices")
+    devices = [device for device in listed if list(device) == _OUR_DEVICE_KEYS]
+    hooks = [
+        hook
+        for hook in bundle.items("hooks", "createRuntime")[-1:]
+        if is_our_hook(hook)
+        and hook.get("timeout") == HOOK_TIMEOUT
+        and hook["path"] in (hook.get("args") or ())
+    ]
+    if not (devices or hooks or read_bytes(bundle.path) == json.dumps(bundle.config).encode()):
+        return {}  # An engine has written it anew.
+    theirs = [(device.get("major"), device.get("minor")) for device in listed if device not in devices]
+    rules = []
+    for rule in reversed(bundle.items("linux", "resources", "devices")):
+        numbers = rule.get("major"), rule.get("minor")
+        form = rule.get("allow"), rule.get("type"), rule.get("access")
+        if form != (True, "c", "rw") or {None, -1} & set(numbers) or numbers in theirs:
+            break
+        rules.append(rule)
+    found = {DEVICES: devices, RULES: rules, HOOKS: hooks}
+    return {path: entries for path, entries in found.items() if entries}
+
+
+def _list_at(config: dict[str, Any], path: str) -> list[dict[str, Any]]:
+    *tables, last = path.split(".")
+    for key in tables:
+        config[key] = config.get(key) or {}
+        config = config[key]
+    entries: list[dict[str, Any]] = config.get(last) or []
+    config[last] = entries
+    return entries

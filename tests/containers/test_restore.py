@@ -1,0 +1,60 @@
+"""`restore` from a checkpoint, with real runtimes and a stand-in for CRIU."""
+
+import pytest
+
+from tests.support.cases import FIFTH, FIFTH_NODES
+from tests.support.machine import PROGRAM
+from tests.support.oci import Bundle, refusal
+
+REASON = "cannot be given or verified in a restore from a checkpoint"
+NODES = [f"/dev/infiniband/{name}" for name in sorted(FIFTH_NODES)]
+
+
+def restore(bundle):
+    machine, images = bundle.machine, f"{bundle.directory}/checkpoint"
+    machine.write(
+        "/usr/local/sbin/criu",
+        f'#!/bin/sh\nexec {machine.python} {machine.repo}/tests/standins/criu "$@"\n',
+        0o755,
+    )
+    machine.write(f"{images}/descriptors.json", "[]")
+    bundle.save()
+    return machine.run(
+        *bundle.runtime, "restore", "--image-path", images, "--bundle", bundle.directory, bundle.name
+    )
+
+
+def passing_on_to_echo(bundle):
+    bundle.through_wrapper().runtime[1] = "--devhook-runtime=/bin/echo"
+    return bundle
+
+
+@pytest.mark.parametrize("runtime", ["runc", "current-runc"])
+@pytest.mark.parametrize("route", ["hook", "cdi"])
+def test_hook_that_runc_runs_too_early_refuses_with_the_reason(machine, route, runtime):
+    bundle = Bundle(machine, runtime, **(FIFTH if route == "hook" else {}))
+    if route == "cdi":
+        hook = {"path": PROGRAM, "args": ["devhook", "prestart", "--cdi", "rdma=mlx5_4"]}
+        bundle.grant(*NODES).hooks = {"createRuntime": [hook]}
+
+    assert REASON in refusal(restore(bundle))
+    assert REASON in machine.devhook("why", bundle.name).stdout
+
+
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_wrapper_refuses_with_the_reason(machine, runtime):
+    assert REASON in refusal(restore(Bundle(machine, runtime, **FIFTH).through_wrapper()))
+
+
+def test_wrapper_passes_on_a_container_that_asks_for_nothing(machine):
+    assert " restore --image-path " in restore(passing_on_to_echo(Bundle(machine))).stdout
+
+
+@pytest.mark.parametrize("in_pod", [False, True])
+def test_wrapper_passes_on_only_a_spec_that_has_every_node(machine, in_pod):
+    whole, partial = (passing_on_to_echo(Bundle(machine, **FIFTH)) for _ in range(2))
+    if in_pod:
+        whole.in_pod(), partial.in_pod()
+
+    assert " restore --image-path " in restore(whole.grant(*NODES)).stdout
+    assert REASON in refusal(restore(partial.grant("/dev/infiniband/uverbs4")))

@@ -30,7 +30,9 @@ class Place:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self.back_to(1)
-        if isinstance(error, OSError) and not str(error.filename).startswith("/"):
+        if isinstance(error, OSError) and str(error.filename).startswith("/proc/self/fd/"):
+            error.filename = self.path
+        elif isinstance(error, OSError) and not str(error.filename).startswith("/"):
             error.filename = f"{self.path} ({error.filename})" if error.filename else self.path
 
     def back_to(self, depth: int) -> None:

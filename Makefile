@@ -3,7 +3,7 @@ PY := .venv/bin/python
 # Tests spend much of their time waiting, so this is one more than CI has cores.
 WORKERS ?= 3
 
-.PHONY: demo demo-packaged test test-packaged-build test-kernel test-packages lint bundle deb rpm bench clean
+.PHONY: demo demo-packaged test test-packaged-build test-kernel test-packages lint bundle deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo
@@ -15,7 +15,7 @@ demo-packaged: bundle
 
 test: .venv/ready
 	@scripts/setup containers
-	$(PY) -m pytest -n $(WORKERS) tests/unit tests/containers tests/compat
+	$(PY) -m pytest -n $(WORKERS) tests/unit tests/containers tests/compat tests/soak
 
 test-packaged-build: bundle
 	@scripts/setup containers
@@ -45,6 +45,11 @@ deb rpm: bundle
 bench: bundle
 	@scripts/setup bench
 	$(PY) -m tests.bench
+
+soak: bundle
+	@scripts/setup containers
+	DEVHOOK_TEST_BUILD=packaged $(PY) -m tests.soak \
+		$(SEED:%=--seed %) $(STARTS:%=--starts %) $(MINUTES:%=--minutes %) $(ONLY:%=--only %)
 
 .venv/ready: pyproject.toml
 	scripts/setup venv

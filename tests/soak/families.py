@@ -1,0 +1,214 @@
+"""All that the soak knows of each device family, from the docs. A new family is a class here, in FAMILIES.
+
+A family adds random devices to a host, and says which of them a variable counts and what makes each whole.
+"""
+
+from dataclasses import dataclass, field
+
+PCI_LISTING = "/sys/bus/pci/devices"
+MDEV_UUID = "8d1a4c7{:x}-52e9-4b6f-a3d8-1c7e90f2b645"
+
+
+@dataclass(eq=False)
+class Device:
+    family: "Family"
+    kind: str
+    name: str
+    bdf: str = ""
+    # Its PCI function's directory, if the function is its own.
+    function: str = ""
+    nodes: list = field(default_factory=list)
+    # Selectors other than the name and the BDF, each with the file or directory that tells of it.
+    aliases: dict = field(default_factory=dict)
+    # The directories that its driver makes, each with the node that comes from it, if one does.
+    entries: dict = field(default_factory=dict)
+    files: list = field(default_factory=list)
+    listings: list = field(default_factory=list)
+    driverless: bool = False
+
+    def __repr__(self):
+        return f"{self.name} ({', '.join(filter(None, (self.kind, self.bdf)))})"
+
+    @property
+    def selectors(self):
+        return [word for word in (self.name, self.bdf, *self.aliases) if word]
+
+
+@dataclass
+class Needs:
+    """The nodes that a grant has."""
+
+    required: set = field(default_factory=set)
+    # Given or not, as devhook sees fit.
+    optional: set = field(default_factory=set)
+    # Left out for their mode, which only a sound node can tell.
+    closed: set = field(default_factory=set)
+    # Why a refusal is allowed, where the docs leave it open.
+    doubts: list = field(default_factory=list)
+
+
+class Family:
+    # Each variable, with its key under [expect]. One with no key takes neither `all` nor indices.
+    variables = ()
+    # Shell patterns for its nodes.
+    node_patterns = ()
+    shared_nodes = ()
+    shared_files = ()
+    listings = ()
+    # Where a request hides the devices that it does not get, both in sysfs and in a /dev that is the host's.
+    class_directory = None
+    # The id and class of a function that should have this family's driver.
+    driverless_id = None
+
+    def counted(self, variable, devices):
+        """In the order of the variable's indices."""
+        return sorted(devices, key=lambda device: device.bdf)
+
+    def random_settings(self, rng):
+        """Its table in the policy file."""
+        return {}
+
+    def random_variables(self, rng):
+        return {}
+
+
+class Rdma(Family):
+    name = "rdma"
+    variables = (("MELLANOX_VISIBLE_DEVICES", "mellanox"), ("RDMA_VISIBLE_DEVICES", "rdma"))
+    node_patterns = ("/dev/infiniband/*",)
+    shared_nodes = ("/dev/infiniband/rdma_cm",)
+    shared_files = ("/sys/devices/virtual/misc/rdma_cm/dev",)
+    class_directory = "/sys/class/infiniband"
+    listings = (class_directory, "/sys/class/infiniband_verbs", "/sys/class/infiniband_mad", PCI_LISTING)
+    driverless_id = ("15b3:101b", "0x020700")
+
+    def add_devices(self, rng, host, free_bdfs):
+        kinds = rng.choices(("mlx5", "mlx4", "roce", "efa", "rxe"), (8, 3, 3, 2, 1), k=rng.randint(0, 6))
+        devices = [self.add(rng, host, kind, free_bdfs.pop(), number) for number, kind in enumerate(kinds)]
+        if functions := [device.bdf for device in devices if device.kind == "mlx5" and rng.random() < 0.2]:
+            # A virtual function with no driver is normal, and so is no device of the model's.
+            host.function(functions[0][:-1] + "2", "15b3:101c", "0x020700", "", physfn=functions[0])
+        return devices
+
+    def add(self, rng, host, kind, bdf, number):
+        earlier = set(host.files)
+        name, ports = f"{kind}_{number}", rng.choice((1, 1, 2))
+        if kind == "rxe":
+            bdf = ""
+            host.rdma_device("/sys/devices/virtual", name, link_layer="Ethernet", management=("umad",))
+        elif kind == "efa":
+            function = host.function(bdf, "1d0f:efa0", "0x020000", "efa")
+            host.rdma_device(function, name, link_layer="Unknown", management=())
+        elif kind == "roce":
+            name = host.mellanox(bdf, ports, "Ethernet", management=("umad",))
+        else:
+            name = host.mellanox(bdf, ports, driver=f"{kind}_core", numa=rng.randint(0, 1))
+        device = Device(self, kind, name, bdf, host.functions.get(bdf, ""))
+        for path in sorted(set(host.files) - earlier):
+            directory, _, file = path.rpartition("/")
+            parent, _, entry = directory.rpartition("/")
+            if file == "dev" and entry != "rdma_cm":
+                device.nodes.append(f"/dev/infiniband/{entry}")
+                device.entries[directory] = device.nodes[-1]
+            elif file == "node_guid":
+                device.entries[directory] = None
+                device.listings.append(f"{directory}/ports")
+            elif file == "operstate":
+                device.aliases[entry] = parent
+                device.listings.append(parent)
+            if file in ("dev", "ibdev", "port", "state", "link_layer") and entry != "rdma_cm":
+                device.files.append(path)
+        return device
+
+    def counted(self, variable, devices):
+        if variable == "RDMA_VISIBLE_DEVICES":
+            return sorted(devices, key=lambda device: (not device.bdf, device.bdf, device.name))
+        mellanox = [device for device in devices if device.kind not in ("efa", "rxe")]
+        return sorted(mellanox, key=lambda device: (device.kind != "mlx4", device.bdf))
+
+    def random_settings(self, rng):
+        levels = ("auto", "never", "required")
+        return {role: rng.choices(levels, (3, 3, 1))[0] for role in ("umad", "issm") if rng.random() < 0.3}
+
+    def needs(self, devices, case):
+        needs = Needs()
+        for device in devices:
+            (needs.optional if device.kind == "efa" else needs.required).update(self.shared_nodes)
+            needs.required.update(node for node in device.nodes if "uverbs" in node)
+            for role in ("umad", "issm"):
+                level = case.policy[self.name].get(role, "auto")
+                nodes = [node for node in device.nodes if role in node]
+                if level == "required" and not nodes:
+                    needs.doubts.append(f"policy requires {role}, and the kernel has none for {device}")
+                for node in nodes if level != "never" else ():
+                    (needs.required if level == "required" or case.can_open(node) else needs.closed).add(node)
+        return needs
+
+
+class Nvidia(Family):
+    name = "nvidia"
+    variables = (("NVIDIA_VISIBLE_DEVICES", "nvidia"),)
+    node_patterns = ("/dev/nvidia*", "/dev/dri/*")
+    shared_nodes = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+    shared_files = ("/sys/module/nvidia/version",)
+    listings = ("/proc/driver/nvidia/gpus", PCI_LISTING)
+    driverless_id = ("10de:1eb8", "0x030200")
+
+    def add_devices(self, rng, host, free_bdfs):
+        count = rng.choice((0, 1, 2, 3, 4))
+        if count:
+            host.nvidia_driver()
+        # A GPU's minor need not follow its place on the bus.
+        return [self.add(host, free_bdfs.pop(), minor) for minor in rng.sample(range(count), count)]
+
+    def add(self, host, bdf, minor):
+        uuid, directory = host.gpu(bdf, minor=minor), f"/proc/driver/nvidia/gpus/{bdf}"
+        information = f"{directory}/information"
+        device = Device(self, "gpu", uuid, bdf, host.functions[bdf], [f"/dev/nvidia{minor}"])
+        device.aliases, device.files = {uuid: information}, [information]
+        device.entries = {directory: None, f"{device.function}/drm": None}
+        return device
+
+    def random_settings(self, rng):
+        return {"libraries": False} if rng.random() < 0.3 else {}
+
+    def random_variables(self, rng):
+        # The default differs from route to route.
+        return {"NVIDIA_DRIVER_CAPABILITIES": rng.choice(("utility", "compute,utility"))}
+
+    def needs(self, devices, case):
+        compute = "compute" in case.env["NVIDIA_DRIVER_CAPABILITIES"]
+        control = set(self.shared_nodes if compute else self.shared_nodes[:1])
+        if not case.host.of(self):
+            return Needs()
+        return Needs(control | {node for device in devices for node in device.nodes})
+
+
+class Vfio(Family):
+    name = "vfio"
+    variables = (("VFIO_VISIBLE_DEVICES", None),)
+    node_patterns = ("/dev/vfio/*",)
+    shared_nodes = ("/dev/vfio/vfio",)
+    shared_files = ("/sys/devices/virtual/misc/vfio/dev",)
+    listings = ("/sys/bus/mdev/devices", PCI_LISTING)
+
+    def add_devices(self, rng, host, free_bdfs):
+        devices = []
+        for _ in range(rng.choice((0, 1, 1, 2))):
+            parent = free_bdfs.pop()
+            function = host.function(parent, "8086:3e92", "0x030000", "i915")
+            for _ in range(rng.randint(1, 2)):
+                uuid, group = MDEV_UUID.format(len(devices)), 70 + len(devices)
+                host.mdev(parent, uuid, "i915-GVTg_V5_4", "GVTg_V5_4", group)
+                node, entry = f"/dev/vfio/{group}", f"/sys/devices/virtual/vfio/{group}"
+                device = Device(self, "mdev", uuid, parent, nodes=[node], files=[f"{entry}/dev"])
+                device.entries = {f"{function}/{uuid}": None, entry: node}
+                device.listings = [f"/sys/kernel/iommu_groups/{group}/devices"]
+                devices.append(device)
+        return devices
+
+    def needs(self, devices, case):
+        return Needs({node for device in devices for node in (*device.nodes, *self.shared_nodes)})
+
+
+FAMILIES = (Rdma(), Nvidia(), Vfio())

@@ -1,0 +1,144 @@
+"""A simulated machine that this process moves into, so that a start costs no more than its own programs."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import stat
+import subprocess
+import time
+from pathlib import Path
+
+from tests.support.enroot import Enroot
+from tests.support.machine import PROGRAM, SYSTEM_PATH, USER, SimulatedMachine
+from tests.support.oci import Bundle
+
+from .hosts import Directory, File, Link
+from .judge import Outcome
+from .mishaps import Mishaps
+from .probe import SCRIPT
+
+CLONE_NEWNS = 0x20000
+PATIENCE_SECONDS = 60
+WATCHED = ("/dev", "/sys/class", "/sys/bus", "/sys/devices", "/proc/driver")
+# The docs allow links in /dev/char. The others are not simulated.
+UNWATCHED = ("/dev/char", "/dev/pts", "/sys/devices/system")
+
+
+def enter_namespace(file):
+    if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNS):
+        raise OSError(ctypes.get_errno(), "setns")
+
+
+@contextlib.contextmanager
+def rig_for(host, cgroup_version, library):
+    with contextlib.ExitStack() as stack:
+        machine = SimulatedMachine(host.simulated, cgroup_version)
+        stack.callback(machine.close)
+        packaged = os.environ.get("DEVHOOK_TEST_BUILD") == "packaged"
+        if packaged and machine.path(PROGRAM).read_bytes().startswith(b"#!"):
+            machine.run(
+                "mount", "--bind", f"{machine.repo}/dist/devhook", os.path.dirname(PROGRAM), check=True
+            )
+        outside = stack.enter_context(open("/proc/self/ns/mnt"))
+        stack.callback(os.chdir, os.getcwd())
+        with open(f"/proc/{machine.holder.pid}/ns/mnt") as inside:
+            enter_namespace(inside)
+        stack.callback(enter_namespace, outside)
+        yield Rig(machine, host.tree, library)
+
+
+def host_state():
+    state = set(Path("/proc/self/mountinfo").read_text().splitlines())
+    directories = list(WATCHED)
+    while directories:
+        for entry in os.scandir(directories.pop()):
+            if entry.path in UNWATCHED:
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                directories.append(entry.path)
+            if entry.path.startswith("/dev/"):
+                found = entry.stat(follow_symlinks=False)
+                state.add(f"{entry.path} {found.st_mode:o} {found.st_uid} {found.st_rdev} {found.st_ino}")
+            else:
+                state.add(entry.path)
+    return state
+
+
+def create(path, entry):
+    if isinstance(entry, Link):
+        os.symlink(entry.target, path)
+    elif isinstance(entry, Directory):
+        os.makedirs(path, exist_ok=True)
+        os.chmod(path, 0o755)
+    elif isinstance(entry, File):
+        Path(path).write_text(entry.text)
+        os.chmod(path, 0o644)
+    else:
+        os.mknod(path, stat.S_IFCHR, os.makedev(entry.major, entry.minor))
+        os.chmod(path, entry.mode)
+
+
+class Rig:
+    def __init__(self, machine, tree, library):
+        self.machine, self.tree = machine, tree
+        self.mishaps = Mishaps(machine, library)
+        self.enroot = Enroot(machine)
+        self.bundles = {}
+
+    def lay_out(self, tree):
+        for path in sorted((path for path in self.tree if tree.get(path) != self.tree[path]), reverse=True):
+            (os.rmdir if isinstance(self.tree[path], Directory) else os.unlink)(path)
+        for path in sorted(path for path in tree if self.tree.get(path) != tree[path]):
+            create(path, tree[path])
+        self.tree = tree
+
+    def enroot_command(self, case):
+        env = self.enroot.env | case.env | ({} if case.shares_dev else {"ENROOT_RESTRICT_DEV": "y"})
+        identity = {"user": USER, "group": USER, "extra_groups": []}
+        argv = self.enroot.command(SCRIPT, remap_root=case.remap_root)
+        return {"args": argv, "env": {"PATH": SYSTEM_PATH, **env}, **identity}
+
+    def oci_command(self, case):
+        key = case.route, case.runtime
+        if key not in self.bundles:
+            bundle = Bundle(self.machine, case.runtime)
+            self.bundles[key] = bundle.through_wrapper() if case.route == "wrapper" else bundle
+        bundle = self.bundles[key].run_as(case.uid)
+        bundle.process["env"] = ["PATH=/bin:/usr/bin", *(f"{name}={text}" for name, text in case.env.items())]
+        # What the wrapper noted of the last config would make one start depend on another.
+        for file in Path(bundle.directory).iterdir():
+            if file.is_file():
+                file.unlink()
+        return {"args": bundle.save(SCRIPT), "env": {"PATH": SYSTEM_PATH}}
+
+    def start(self, case):
+        self.lay_out(case.tree)
+        self.machine.set_policy(case.policy_text())
+        command = self.enroot_command(case) if case.route == "enroot" else self.oci_command(case)
+        before = host_state()
+        with self.mishaps.ordered(case.failing_listing, case.departure):
+            outcome = self.run(command, case.departure)
+        self.lay_out(case.tree)
+        after = host_state()
+        outcome.host_changes = (
+            *(f"lost {line}" for line in sorted(before - after)),
+            *(f"gained {line}" for line in sorted(after - before)),
+        )
+        return outcome
+
+    def run(self, command, departure):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = subprocess.Popen(**command, **pipes, text=True, errors="replace", start_new_session=True)
+        deadline, departed = time.monotonic() + PATIENCE_SECONDS, False
+        while time.monotonic() < deadline:
+            try:
+                stdout, stderr = process.communicate(timeout=0.005 if departure and not departed else 1)
+                return Outcome(process.returncode, stdout, stderr, departed)
+            except subprocess.TimeoutExpired:
+                if self.mishaps.paused():
+                    self.lay_out(departure.applied_to(self.tree))
+                    departed = True
+                    self.mishaps.resume()
+        os.killpg(process.pid, signal.SIGKILL)
+        return Outcome(process.wait(), "", f"killed after {PATIENCE_SECONDS} seconds", departed)

@@ -1,0 +1,88 @@
+"""Shares the starts among worker processes, one host at a time, and counts the verdicts."""
+
+import itertools
+import multiprocessing
+import os
+import time
+from collections import Counter
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from dataclasses import dataclass
+
+from .cases import STARTS_PER_HOST, Case, host_for
+from .judge import FAILURES, HOST_CHANGED, REFUSED, WHOLE, judge
+from .mishaps import compile_library
+from .rig import rig_for
+
+CGROUP_VERSIONS = (2,) if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else (1, 2)
+# More than the cores, because devhook sleeps while it waits for a missing node.
+WORKERS = len(os.sched_getaffinity(0)) + 1
+
+
+@dataclass
+class Result:
+    route: str
+    cgroup_version: int
+    verdict: str
+    departed: bool
+    story: str
+
+
+def story_of(seed, number, cgroup_version, case, outcome, verdict, reasons):
+    lines = [*reasons, *case.describe()]
+    if case.departure:
+        lines.append(f"the device {'left' if outcome.departed else 'stayed: its moment never came'}")
+    lines += [f"stderr: {line}" for line in outcome.stderr.splitlines()]
+    lines.append(f"replay: make soak SEED={seed} ONLY={number}")
+    return "\n    ".join([f"{verdict}: seed {seed}, start {number}, cgroup v{cgroup_version}", *lines])
+
+
+def run_on_one_host(seed, numbers, library):
+    host, waiting, results = host_for(seed, numbers[0]), list(numbers), []
+    version = CGROUP_VERSIONS[numbers[0] // STARTS_PER_HOST % len(CGROUP_VERSIONS)]
+    while waiting:
+        with rig_for(host, version, library) as rig:
+            while waiting:
+                number = waiting.pop(0)
+                # crun needs more than a hybrid machine's v2 hierarchy offers.
+                case = Case(seed, number, host, crun_works=version == CGROUP_VERSIONS[0])
+                outcome = rig.start(case)
+                verdict, reasons = judge(case, outcome)
+                story = story_of(seed, number, version, case, outcome, verdict, reasons)
+                results.append(Result(case.route, version, verdict, outcome.departed, story))
+                if verdict == HOST_CHANGED:
+                    break
+    return results
+
+
+def soak(seed, numbers, seconds=None, workers=WORKERS):
+    """Yields each start's result. After `seconds`, it finishes the hosts that it has begun."""
+    library, began, running = compile_library(), time.monotonic(), set()
+    batches = (list(batch) for _, batch in itertools.groupby(numbers, lambda n: n // STARTS_PER_HOST))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        while True:
+            if seconds is None or time.monotonic() - began < seconds:
+                for batch in itertools.islice(batches, workers - len(running)):
+                    running.add(pool.submit(run_on_one_host, seed, batch, library))
+            if not running:
+                return
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            for future in done:
+                yield from future.result()
+
+
+class Tally:
+    COLUMNS = ("starts", WHOLE, REFUSED, *FAILURES, "departures")
+
+    def __init__(self):
+        self.rows, self.total = {}, Counter()
+
+    def add(self, result):
+        row = self.rows.setdefault(f"{result.route}, cgroup v{result.cgroup_version}", Counter())
+        for counts in (row, self.total):
+            counts.update({"starts": 1, result.verdict: 1, "departures": int(result.departed)})
+
+    def __str__(self):
+        lines = [" " * 20 + "  ".join(self.COLUMNS)]
+        for name, counts in [*sorted(self.rows.items()), ("total", self.total)]:
+            lines.append(f"{name:20}" + "  ".join(f"{counts[key]:{len(key)}}" for key in self.COLUMNS))
+        return "\n".join(lines)

@@ -35,10 +35,8 @@ def main():
             print(result.story, flush=True)
         if tally.total["starts"] % 1000 == 0:
             print(f"{tally.total['starts']} starts so far", flush=True)
-    seconds = time.monotonic() - began
-    print(
-        f"{tally}\nseed {options.seed}: {seconds:.0f} s, {tally.total['starts'] / seconds:.1f} starts a second"
-    )
+    starts, seconds = tally.total["starts"], time.monotonic() - began
+    print(f"{tally}\nseed {options.seed}: {seconds:.0f} s, {starts / seconds:.1f} starts a second")
     sys.exit(any(tally.total[verdict] for verdict in FAILURES))
 
 

@@ -181,6 +181,9 @@ class Nvidia(Family):
         control = set(self.shared_nodes if compute else self.shared_nodes[:1])
         if not case.host.of(self):
             return Needs()
+        if not devices and any(s.family is self and s.everything for s in case.selections):
+            # The control nodes are promised for `none`, but not for an `all` that leaves no GPU.
+            return Needs(optional=control)
         return Needs(control | {node for device in devices for node in device.nodes})
 
 

@@ -1,7 +1,6 @@
 """A simulated machine that this process moves into, so that a start costs no more than its own programs."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import stat
@@ -10,15 +9,15 @@ import time
 from pathlib import Path
 
 from tests.support.enroot import Enroot
-from tests.support.machine import PROGRAM, SYSTEM_PATH, USER, SimulatedMachine
+from tests.support.machine import SYSTEM_PATH, USER, SimulatedMachine
 from tests.support.oci import Bundle
+from tests.support.syscalls import CLONE_NEWNS, checked, libc
 
 from .hosts import Directory, File, Link
 from .judge import Outcome
 from .mishaps import Mishaps
 from .probe import SCRIPT
 
-CLONE_NEWNS = 0x20000
 PATIENCE_SECONDS = 60
 WATCHED = ("/dev", "/sys/class", "/sys/bus", "/sys/devices", "/proc/driver")
 # The docs allow links in /dev/char. The others are not simulated.
@@ -26,8 +25,7 @@ UNWATCHED = ("/dev/char", "/dev/pts", "/sys/devices/system")
 
 
 def enter_namespace(file):
-    if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNS):
-        raise OSError(ctypes.get_errno(), "setns")
+    checked(libc.setns(file.fileno(), CLONE_NEWNS), "setns")
 
 
 @contextlib.contextmanager
@@ -35,11 +33,6 @@ def rig_for(host, cgroup_version, library):
     with contextlib.ExitStack() as stack:
         machine = SimulatedMachine(host.simulated, cgroup_version)
         stack.callback(machine.close)
-        packaged = os.environ.get("DEVHOOK_TEST_BUILD") == "packaged"
-        if packaged and machine.path(PROGRAM).read_bytes().startswith(b"#!"):
-            machine.run(
-                "mount", "--bind", f"{machine.repo}/dist/devhook", os.path.dirname(PROGRAM), check=True
-            )
         outside = stack.enter_context(open("/proc/self/ns/mnt"))
         stack.callback(os.chdir, os.getcwd())
         with open(f"/proc/{machine.holder.pid}/ns/mnt") as inside:

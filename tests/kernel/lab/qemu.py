@@ -22,7 +22,9 @@ KERNEL_OPTIONS = [
     "oops=panic panic=-1",
     # With fixed addresses QEMU translates a library's code once, not once per process.
     "norandmaps",
-    "mitigations=off init_on_alloc=0 cryptomgr.notests audit=0 apparmor=0 selinux=0",
+    "mitigations=off init_on_alloc=0 cryptomgr.notests audit=0 apparmor=0",
+    # It does nothing until a test loads a policy.
+    "security=selinux",
     # A busy host makes the guest's timer look broken.
     "no_timer_check tsc=reliable",
     "systemd.unit=tests.service systemd.show_status=no systemd.log_target=console",

@@ -39,12 +39,19 @@ def with_every_node_and_rules_for(rxe, bundle):
     return bundle.bind("/dev/infiniband")
 
 
+def findings(bundle):
+    record = bundle.machine.json("why", bundle.name)
+    assert record["refusals"] == []
+    return {problem["check"] for warning in record["warnings"] for problem in warning["problems"]}
+
+
 def test_healthy_device_and_an_image_with_its_provider(machine, rxes, hcas):
     # A neighbour that is down, and that the image cannot drive, is no concern of this job's.
     hcas.bind(HCA_FUNCTIONS[0])
     bundle = job(machine, rxes[1])
 
     assert observe(bundle, rxes[1]).failures(rxes[1].name) == set()
+    assert findings(bundle) == set()
 
 
 def test_image_with_only_another_provider(machine, rxes):
@@ -54,6 +61,7 @@ def test_image_with_only_another_provider(machine, rxes):
 
     assert seen.failures(rxes[0].name) == set(PROGRAMS)
     assert "No IB devices found" in seen.devinfo.output
+    assert findings(bundle) == {"verbs-provider"}
 
 
 def test_image_without_libibverbs(machine, rxes):
@@ -65,6 +73,7 @@ def test_image_without_libibverbs(machine, rxes):
 
     assert seen.failures(rxes[0].name) == set(PROGRAMS)
     assert all("libibverbs.so.1: cannot open" in outcome.output for outcome in seen)
+    assert findings(bundle) == {"verbs-provider"}
 
 
 def test_second_adapter_that_is_down_and_has_no_provider(machine, rxes, hcas):
@@ -75,6 +84,7 @@ def test_second_adapter_that_is_down_and_has_no_provider(machine, rxes, hcas):
 
     assert seen.failures(rxes[0].name, standin.name) == {"ibv_devinfo"}
     assert (seen.devinfo.status, seen.listed) == (0, [rxes[0].name])
+    assert findings(bundle) == {"port-down", "verbs-provider"}
 
 
 def test_memlock_limit_below_the_jobs_buffer(machine, rxes):
@@ -84,6 +94,7 @@ def test_memlock_limit_below_the_jobs_buffer(machine, rxes):
 
     assert seen.failures(rxes[0].name) == {"ibv_rc_pingpong"}
     assert "Couldn't register MR" in seen.pingpong.output
+    assert findings(bundle) == {"memlock"}
 
 
 @pytest.mark.parametrize("lifted", [{}, {"memlock": 64 * KIB, "ipc_lock": True}], ids=["limit", "capability"])
@@ -91,6 +102,7 @@ def test_memlock_that_does_not_bind(machine, rxes, lifted):
     bundle = job(machine, rxes[0], **lifted)
 
     assert observe(bundle, rxes[0], buffer_size=68 * KIB).failures(rxes[0].name) == set()
+    assert findings(bundle) == set()
 
 
 def test_downed_link(machine, rxes):
@@ -102,6 +114,7 @@ def test_downed_link(machine, rxes):
 
     assert seen.failures(rxes[0].name) == set(PROGRAMS)
     assert "PORT_DOWN" in seen.devinfo.output
+    assert findings(bundle) == {"port-down"}
 
 
 # ibv_rc_pingpong takes the first device that is listed, whether or not it opens.
@@ -118,3 +131,11 @@ def test_stray_node_in_a_pod(machine, rxes, granted, failures):
 
     assert seen.failures(rxe.name) == failures
     assert "Failed to open device" in seen.devinfo.output
+    assert findings(bundle) == {"stray-node"}
+
+
+def test_stray_node_outside_a_pod_is_covered(machine, rxes):
+    bundle = with_every_node_and_rules_for(rxes[1], job(machine, rxes[1]))
+
+    assert observe(bundle, rxes[1]).failures(rxes[1].name) == set()
+    assert findings(bundle) == set()

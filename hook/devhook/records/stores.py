@@ -1,67 +1,97 @@
-"""Reading records back. Root reads users' directories too, and so takes nothing in them on trust."""
+"""What the hook leaves for `ps`, `metrics` and `why`. This half writes grants, on the success path."""
 
-import json
+from __future__ import annotations
+
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
 
-from devhook.files import drain, list_directory
+from devhook.files import write_atomically
 from devhook.linux import process
-from devhook.records import USER_STORES, stores_of
-from devhook.schemas import conforms
+from devhook.temporaries import sweep
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from devhook.schemas import Json
+    from devhook.container import Container
+    from devhook.inventory.model import Device
 
-# What root will read of one user's records of one kind.
-MAX_BYTES = 4 << 20
-MAX_FILES = 8192
-
-
-def visible_users() -> list[int]:
-    me = process.real_uid()
-    if me != 0:
-        return [me]
-    places = (os.path.split(before) for before, _ in USER_STORES)
-    names = (name.removeprefix(prefix) for directory, prefix in places for name in list_directory(directory))
-    claimed = {int(name) for name in names if name.isdecimal() and len(name) < 11}
-    return sorted({0, *(uid for uid in claimed if any(_owner(store) == uid for store in stores_of(uid)))})
+FORMAT = 1
+ROOT_STORE = "/run/devhook"
+# What comes before and after a user's uid. The first is there only if the admin has made it, and the last is
+# for batch jobs, which have no login session.
+USER_STORES = (("/run/devhook-users/", ""), ("/run/user/", "/devhook"), ("/tmp/devhook-", ""))
 
 
-def _owner(path: str) -> int | None:
-    with suppress(OSError):
-        return os.lstat(path).st_uid
-    return None
+def stores_of(uid: int) -> list[str]:
+    return [ROOT_STORE] if uid == 0 else [f"{before}{uid}{after}" for before, after in USER_STORES]
 
 
-def read_records(uid: int, kind: str, schema: "Json") -> Iterator["Json"]:
-    """Each well-formed record that this user wrote. Links, pipes and other people's files are passed over."""
-    owner = os.geteuid() if uid == process.real_uid() else uid
-    budget = MAX_BYTES if uid != process.real_uid() else MAX_BYTES * MAX_FILES
-    for store in stores_of(uid):
-        with suppress(OSError), _opened(store, None, owner) as top, _opened(kind, top, owner) as directory:
-            for name in sorted(name for name in os.listdir(directory) if name.endswith(".json"))[:MAX_FILES]:
-                with (
-                    suppress(OSError, ValueError, RecursionError),
-                    _opened(name, directory, owner, stat.S_IFREG) as fd,
-                ):
-                    data = drain(fd, min(budget, MAX_BYTES))
-                    budget -= len(data)
-                    if budget >= 0 and conforms(record := json.loads(data), schema):
-                        yield record
+def own_directory(kind: str) -> str:
+    """Made if need be, and checked to be ours alone. The whole store is rid of half-written records."""
+    for store in stores_of(process.real_uid()):
+        try:
+            for path in (store, f"{store}/{kind}"):
+                try:
+                    os.mkdir(path, 0o700)
+                except FileExistsError:
+                    found = os.lstat(path)
+                    if (
+                        not stat.S_ISDIR(found.st_mode)
+                        or found.st_uid != os.geteuid()
+                        or found.st_mode & 0o022
+                    ):
+                        raise
+            for each_kind in os.listdir(store):
+                sweep(f"{store}/{each_kind}")
+            return path
+        except OSError:
+            continue
+    raise OSError(0, "there is no directory for records")
 
 
-@contextmanager
-def _opened(name: str, directory: int | None, owner: int, kind: int = stat.S_IFDIR) -> Iterator[int]:
-    with ExitStack() as stack:
-        # Looked at through O_PATH first: opening a device node can have effects.
-        handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
-        stack.callback(os.close, handle)
-        found = os.fstat(handle)
-        if stat.S_IFMT(found.st_mode) != kind or found.st_uid != owner:
-            raise PermissionError(name)
-        fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
-        stack.callback(os.close, fd)
-        yield fd
+def record_grant(container: Container, devices: list[Device], source: str) -> None:
+    """A record lapses with its process, and a later start removes it. Failing to write one stops nothing."""
+    if not devices:
+        return
+    # A MIG instance comes with its GPU's node, and holds only its part.
+    divided = {device.bdf for device in devices if device.kind == "mig"}
+    devices = [device for device in devices if device.kind != "gpu" or device.bdf not in divided]
+    try:
+        mounts = process.namespace(container.pid, "mnt")
+        cgroup = process.device_cgroup(container.pid)
+        record = {
+            "format": FORMAT,
+            "id": container.name[:256],
+            "pid": container.pid,
+            "start_time": process.start_time(container.pid),
+            "mount_namespace": mounts,
+            "cgroup": cgroup,
+            "own_cgroup": cgroup != process.device_cgroup("self"),
+            "labels": {name: value[:256] for name, value in container.labels.items() if value},
+            "devices": [{"kind": device.kind, "name": device.name, "bdf": device.bdf} for device in devices],
+        }
+        directory = own_directory("grants")
+        # A Slurm job outlives this pid. Its record goes when the kernel reuses its namespace's number.
+        owner = f"job{mounts}" if container.labels.get("slurm_job") else str(container.pid)
+        name = "".join(c if c.isascii() and c.isalnum() else "_" for c in source[:80])
+        write_atomically(f"{directory}/{owner}-{name}.json", to_json(record), 0o600)
+        for entry in os.listdir(directory):
+            pid = entry.partition("-")[0]
+            if pid.isdecimal() and not os.access(f"/proc/{pid}", os.F_OK):
+                os.unlink(f"{directory}/{entry}")
+    except OSError:
+        pass
+
+
+def to_json(value: object) -> str:
+    """Importing json would add a third to an enroot start."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{to_json(key)}: {to_json(member)}" for key, member in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(to_json, value)) + "]"
+    if isinstance(value, str):
+        if not value.isprintable() or '"' in value or "\\" in value:
+            value = "".join(
+                f"\\u{ord(c):04x}" if c < " " or c in '"\\' or "\ud800" <= c < "\ue000" else c for c in value
+            )
+        return f'"{value}"'
+    return str(value).lower()

@@ -1,77 +1,71 @@
-"""JSON Schemas, and a quick check against them that leaves jsonschema to explain what it rejects."""
+"""Every schema that `devhook schema` prints, those of the commands' JSON among them."""
 
 from __future__ import annotations
 
-from devhook.errors import BadInput
+from typing import TYPE_CHECKING
 
-TYPE_CHECKING = False
+from devhook.schemas import COUNT, FLAG, TEXT, array, mapping, nullable, published, record, whole
+from devhook.schemas.oci import CONFIG, STATE
+from devhook.schemas.policy import POLICY
+from devhook.schemas.stored import GRANT, PROBLEM, REFUSAL, SNAPSHOT
+
 if TYPE_CHECKING:
-    from typing import Any
-
-    Json = dict[str, Any]
-
-DIALECT = "https://json-schema.org/draft/2020-12/schema"
-TEXT = {"type": "string"}
-FLAG = {"type": "boolean"}
-COUNT = {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}
-
-_TYPES = {dict: "object", list: "array", str: "string", int: "integer", bool: "boolean", type(None): "null"}
+    from devhook.schemas import Json
 
 
-def record(properties: Json, *required: str, closed: bool = False) -> Json:
-    schema: Json = {"type": "object", "properties": properties}
-    if required:
-        schema["required"] = list(required)
-    if closed:
-        schema["additionalProperties"] = False
-    return schema
+def _one_of(*values: str) -> Json:
+    return {"type": "string", "enum": list(values)}
 
 
-def whole(**properties: Json) -> Json:
-    """An object that has every one of these."""
-    return record(properties, *properties)
+_TEXTS, _PROBLEMS = array(TEXT), array(PROBLEM)
+_MAYBE_TEXT, _MAYBE_COUNT = nullable(TEXT), nullable(COUNT)
+_NODES = array(whole(path=TEXT, major=COUNT, minor=COUNT))
+_NAMED = {"kind": _one_of("rdma", "gpu", "mig", "mdev", "vgpu", "vfio"), "name": TEXT, "bdf": _MAYBE_TEXT}
+_EVERY_DEVICE = {
+    **_NAMED,
+    "index": _MAYBE_COUNT,
+    "status": _one_of("ok", "broken", "unavailable", "denied"),
+    "numa": _MAYBE_COUNT,
+    "pci_path": _TEXTS,
+    "nodes": _NODES,
+    "faults": _PROBLEMS,
+}
+_SOME_DEVICES = {
+    "netdevs": _TEXTS,
+    "ports": array(whole(port=COUNT, state=TEXT, link_layer=TEXT)),
+    **dict.fromkeys(("driver", "model", "parent", "type_id", "type_name"), TEXT),
+    **dict.fromkeys(("uuid", "kubevirt_resource", "kubevirt_variable"), _MAYBE_TEXT),
+    **dict.fromkeys(("mellanox_index", "group", "free"), _MAYBE_COUNT),
+}
+_CONTAINER = whole(
+    id=TEXT,
+    uid=COUNT,
+    pid=COUNT,
+    cgroup=TEXT,
+    **dict.fromkeys(("namespace", "pod", "container", "slurm_job"), _MAYBE_TEXT),
+    devices=array(whole(**_NAMED, shared=FLAG)),
+)
+_FINDING = whole(level=_one_of("ok", "warning", "error"), subject=TEXT, finding=TEXT, remedy=TEXT)
 
+_OUTPUT = {
+    "list": whole(devices=array(record(_EVERY_DEVICE | _SOME_DEVICES, *_EVERY_DEVICE))),
+    "plan": whole(
+        devices=array(whole(**_NAMED, index=_MAYBE_COUNT)),
+        nodes=_NODES,
+        files=array(whole(source=TEXT, names=_TEXTS)),
+        **dict.fromkeys(("hidden", "covers", "verified", "warnings"), _TEXTS),
+        problems=_PROBLEMS,
+    ),
+    "check": whole(usable=_TEXTS, problems=_PROBLEMS),
+    "doctor": whole(healthy=FLAG, findings=array(_FINDING)),
+    "why": whole(refusals=array(whole(**REFUSAL["properties"], uid=COUNT))),
+    "ps": whole(containers=array(_CONTAINER)),
+    "metrics": whole(metrics=array(whole(name=TEXT, labels=mapping(TEXT), value={"type": "number"}))),
+    "cdi": whole(specs=mapping(_TEXTS), problems=_PROBLEMS),
+    "install": whole(
+        dry_run=FLAG, changes=array(whole(action=_one_of("write", "remove"), path=TEXT)), notes=_TEXTS
+    ),
+}
 
-def array(items: Json) -> Json:
-    return {"type": "array", "items": items}
-
-
-def mapping(values: Json) -> Json:
-    return {"type": "object", "additionalProperties": values}
-
-
-def nullable(schema: Json) -> Json:
-    return {**schema, "type": [schema["type"], "null"]}
-
-
-def published(title: str, schema: Json) -> Json:
-    return {"$schema": DIALECT, "title": title, **schema}
-
-
-def validate(value: object, schema: Json, name: str) -> None:
-    if not conforms(value, schema):
-        from devhook.schemas.explain import explain_mismatch
-
-        raise BadInput(f"{name}: {explain_mismatch(value, schema)}")
-
-
-def conforms(value: object, schema: Json) -> bool:
-    """jsonschema's verdict for the keywords that our schemas use, without the cost of importing it."""
-    kind = _TYPES.get(type(value), "other")
-    allowed = schema.get("type", kind)
-    if kind != allowed and not (isinstance(allowed, list) and kind in allowed):
-        return False
-    if "enum" in schema:
-        return value in schema["enum"]
-    if isinstance(value, dict):
-        known, others = schema.get("properties", {}), schema.get("additionalProperties", True)
-        for key, member in value.items():
-            rule = known.get(key, others)
-            if rule is False or (rule is not True and not conforms(member, rule)):
-                return False
-        return all(key in value for key in schema.get("required", ()))
-    if isinstance(value, list):
-        return all(conforms(item, schema.get("items", {})) for item in value)
-    if kind == "integer":
-        return bool(schema.get("minimum", value) <= value <= schema.get("maximum", value))
-    return True
+SCHEMAS = {"state": STATE, "config": CONFIG, "policy": POLICY, "snapshot": SNAPSHOT, "grant": GRANT}
+SCHEMAS |= {name: published(f"devhook {name} --json", schema) for name, schema in _OUTPUT.items()}

@@ -1,33 +1,52 @@
-"""The two ways in which devhook says no."""
-
-from __future__ import annotations
+"""Findings, and the two ways in which devhook says no."""
 
 import errno
+from collections.abc import Sequence
+from typing import NamedTuple
 
 DONE, REFUSED, BAD_INPUT = 0, 1, 2
+
+# Whose fault a finding is.
+NODE, IMAGE, REQUEST = "node", "image", "request"
+# What a finding does. A note shows in a printed plan, and nowhere at a start.
+IGNORE, NOTE, WARN, REFUSE = "ignore", "note", "warn", "refuse"
 
 
 class BadInput(Exception):
     """Input that cannot be read. The message names the file and the cause."""
 
 
-class Problem:
-    """One reason to refuse: what it is about, what is wrong, and what to do."""
+class Finding(NamedTuple):
+    """What a check found: what it is about, what is wrong, and what to do."""
 
-    def __init__(self, subject: str, text: str, remedy: str) -> None:
-        self.subject = subject
-        self.text = text
-        self.remedy = remedy
+    subject: str
+    text: str
+    remedy: str
+    check: str = "device-node"
+    fault: str = NODE
+    # Empty until policy has set it.
+    level: str = REFUSE
+    # The few words for a refusal's first line, where `text` is too long or needs its subject.
+    cause: str = ""
 
     def as_json(self) -> dict[str, str]:
-        return {"subject": self.subject, "problem": self.text, "remedy": self.remedy}
+        said = {"subject": self.subject, "problem": self.text, "remedy": self.remedy}
+        return {**said, "check": self.check, "fault": self.fault}
 
     def lines(self) -> list[str]:
-        return [printable(f"  {self.subject}: {self.text}"), printable(f"    try: {self.remedy}")]
+        remedy = [printable(f"    try: {self.remedy}")] if self.remedy else []
+        return [printable(f"  {self.subject}: {self.text}"), *remedy]
+
+    def sentence(self) -> str:
+        remedy = f"; try: {self.remedy}" if self.remedy else ""
+        return f"{self.subject}: {self.text}{remedy} [{self.check}]"
+
+
+Problem = Finding
 
 
 class Refusal(Exception):
-    def __init__(self, summary: str, problems: list[Problem]) -> None:
+    def __init__(self, summary: str, problems: Sequence[Finding]) -> None:
         super().__init__(summary)
         self.summary = summary
         self.problems = problems
@@ -52,8 +71,3 @@ def explain(error: OSError) -> str:
 def cannot_read(error: OSError) -> str:
     code = errno.errorcode.get(error.errno or 0)
     return f"cannot read {explain(error)}" + (f" ({code})" if code else "")
-
-
-def unreadable(subject: str, error: OSError) -> Problem:
-    remedy = "check its owner and mode" if isinstance(error, PermissionError) else "start it again; dmesg"
-    return Problem(subject, cannot_read(error), remedy)

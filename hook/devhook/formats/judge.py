@@ -1,16 +1,12 @@
-"""Why a document does not fit its schema, in one line."""
-
-from __future__ import annotations
+"""jsonschema's verdict on a document, in one line."""
 
 import difflib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jsonschema
 
-from devhook.errors import shorten
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
+from devhook.errors import BadInput, shorten
+from devhook.model import Json
 
 # As in the runtimes' own parsers, 1.0 is not an integer.
 _BASE = jsonschema.Draft202012Validator
@@ -19,11 +15,19 @@ Validator: Any = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
 )
 
 
+def judge(value: object, schema: Json, name: str) -> None:
+    if mismatch := explain_mismatch(value, schema):
+        raise BadInput(f"{name}: {mismatch}")
+
+
 def explain_mismatch(value: object, schema: Json) -> str:
+    """Empty if it fits."""
     try:
-        error = next(Validator(schema).iter_errors(value))
+        error = next(Validator(schema).iter_errors(value), None)
     except RecursionError:
         return "nested too deeply"
+    if error is None:
+        return ""
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error.absolute_path)
     if error.validator == "additionalProperties":
         known = list(error.schema["properties"])

@@ -1,16 +1,12 @@
 """The one seam through which devhook learns about a machine, so that a snapshot can stand in for it."""
 
-from __future__ import annotations
-
 import errno
 import os
+from collections.abc import Callable
 
-from devhook.files import ABSENT, list_directory, read_attribute
 from devhook.linux import syscalls
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.schemas import Json
+from devhook.linux.files import ABSENT, list_directory, read_attribute
+from devhook.model import Json
 
 # st_mode, st_uid, st_gid, st_rdev
 Stat = tuple[int, int, int, int]
@@ -65,10 +61,9 @@ class Host:
             error.filename = f"{function}/config"
             raise
 
-    def ask_nvml(self, library: str) -> Json:
-        from devhook.nvml import ask, identities
-
-        return ask(library, identities)
+    def ask(self, topic: str, question: Callable[[], Json]) -> Json:
+        """For what no file says. A snapshot keeps the answer under the topic's name."""
+        return question()
 
     def follow(self, path: str) -> str:
         """Where a link in a real directory points."""

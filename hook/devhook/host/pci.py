@@ -1,65 +1,70 @@
 """PCI functions, and where they sit."""
 
-from __future__ import annotations
+from collections.abc import Container
+from typing import NamedTuple
 
-from devhook.errors import Problem, unreadable
-from devhook.inventory.model import Device
-from devhook.request import normal_bdf
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.host import Host
+from devhook.errors import Finding
+from devhook.host import Host
+from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, in_flux, unreadable
+from devhook.model.device import Device
+from devhook.model.selection import normal_bdf
 
 DEVICES = "/sys/bus/pci/devices"
-MELLANOX_VENDOR, NVIDIA_VENDOR = "0x15b3", "0x10de"
 
 
-class Function:
-    def __init__(self, host: Host, bdf: str, pci_class: str) -> None:
-        self.bdf = bdf
-        self.pci_class = pci_class
-        self.path = host.follow(f"{DEVICES}/{bdf}")
-        self.vendor = host.read(f"{self.path}/vendor")
-        self.model = host.read(f"{self.path}/device")
-        self.driver = host.link_name(f"{self.path}/driver")
-        self.virtual = bool(host.readlink(f"{self.path}/physfn"))
+class Function(NamedTuple):
+    bdf: str
+    pci_class: str
+    path: str
+    vendor: str
+    model: str
+    driver: str
+    virtual: bool
 
     def unused(self, kind: str, module: str) -> Device:
         """This function as a device that its usual driver has not taken."""
-        device = Device(kind, self.bdf, self.bdf, self.path)
+        device = Device(kind, self.bdf, self.bdf, self.path, (self.bdf,))
         if self.driver:
             remedy = f"select another, or bind it to {module}"
-            device.foreign = Problem(self.bdf, f"it is bound to {self.driver}", remedy)
-            return device
-        problem = Problem(self.bdf, "it has no driver", f"modprobe {module}; dmesg | grep {self.bdf}")
+            return device._replace(foreign=UNAVAILABLE.finding(self.bdf, f"it is bound to {self.driver}", remedy))
+        said = self.bdf, "it has no driver", f"modprobe {module}; dmesg | grep {self.bdf}"
         if self.virtual:
-            device.foreign = problem
-        else:
-            device.faults.append(problem)
-        return device
+            return device._replace(foreign=UNAVAILABLE.finding(*said))
+        return device._replace(faults=(BROKEN_DEVICE.finding(*said),))
 
 
 def functions(
-    host: Host, classes: tuple[str, ...], known: set[str], kind: str, vendor: str = ""
+    host: Host, classes: tuple[str, ...], known: Container[str], kind: str
 ) -> tuple[list[Function], list[Device]]:
     """The other functions of these classes, and as broken devices those that cannot be told from one."""
     found, unread = [], []
     for bdf in host.entries(DEVICES):
         try:
             if bdf not in known and (pci_class := host.read(f"{DEVICES}/{bdf}/class")).startswith(classes):
-                found.append(Function(host, bdf, pci_class))
+                path = host.follow(f"{DEVICES}/{bdf}")
+                vendor, model = host.read(f"{path}/vendor"), host.read(f"{path}/device")
+                driver, virtual = host.link_name(f"{path}/driver"), bool(host.readlink(f"{path}/physfn"))
+                found.append(Function(bdf, pci_class, path, vendor, model, driver, virtual))
         except OSError as error:
-            if _may_be_made_by(host, bdf, vendor):
-                unread.append(Device(kind, bdf, bdf, f"{DEVICES}/{bdf}"))
-                unread[-1].faults.append(unreadable(bdf, error))
+            unread.append(Device(kind, bdf, bdf, f"{DEVICES}/{bdf}", (bdf,), faults=(unreadable(bdf, error),)))
     return found, unread
 
 
-def _may_be_made_by(host: Host, bdf: str, vendor: str) -> bool:
+def may_be_made_by(host: Host, bdf: str, vendor: str) -> bool:
     try:
-        return not vendor or host.read(f"{DEVICES}/{bdf}/vendor") == vendor
+        return host.read(f"{DEVICES}/{bdf}/vendor") == vendor
     except OSError:
         return True
+
+
+def bound_driver(host: Host, function: str, label: str) -> tuple[str, tuple[Finding, ...]]:
+    """The name of the driver of a function that must have one, or else what is wrong."""
+    try:
+        if driver := host.link_name(f"{function}/driver"):
+            return driver, ()
+    except OSError as error:
+        return "", (unreadable(label, error),)
+    return "", (in_flux(label, "it has lost its driver"),)
 
 
 def owner(path: str) -> tuple[str, str]:
@@ -72,6 +77,11 @@ def owner(path: str) -> tuple[str, str]:
     return "", ""
 
 
+def card(bdf: str) -> str:
+    """What the functions of one card have in common."""
+    return bdf.rpartition(".")[0]
+
+
 def branch(path: str) -> list[str]:
     """The root bus and each bridge and function on a sysfs path, from the top."""
     return [part for part in path.split("/") if normal_bdf(part) or (part.startswith("pci") and ":" in part)]
@@ -80,6 +90,16 @@ def branch(path: str) -> list[str]:
 def numa_node(host: Host, bdf: str) -> int | None:
     text = host.read(f"{DEVICES}/{bdf}/numa_node") if bdf else ""
     return int(text) if text.isdecimal() else None
+
+
+def lanes(host: Host, bdf: str) -> tuple[int, int]:
+    """How wide a function's link is, and how wide it and its slot can make it. 0 where that is not known."""
+    path = host.follow(f"{DEVICES}/{bdf}") if bdf else ""
+    files = (f"{path}/current_link_width", f"{path}/max_link_width", f"{path.rpartition('/')[0]}/max_link_width")
+    widths = [host.read(file) if path else "" for file in files]
+    # Functions with no link of their own say 0, 63 or 255.
+    now, own, slot = (int(text) if text.isdecimal() and int(text) <= 32 else 0 for text in widths)
+    return now, min(own, slot or own)
 
 
 def bus_order(bdf: str) -> tuple[int, str]:

@@ -1,51 +1,45 @@
-"""Devices and their nodes, as plain records."""
-
-from __future__ import annotations
+"""Devices, their nodes, and the host's files that go with them."""
 
 import errno
 import os
 import stat
+from typing import Any, NamedTuple
 
-from devhook.errors import Problem, cannot_read, unreadable
+from devhook.errors import Finding
+from devhook.model import Json
+from devhook.model.checks import DEVICE_NODE, UNAVAILABLE
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.host import Host
-    from devhook.schemas import Json
+READ_WRITE = os.R_OK | os.W_OK
 
 
-class Node:
+class Node(NamedTuple):
     """A character device that the kernel lists, and what the host's /dev has under its name."""
 
-    def __init__(
-        self, host: Host, path: str, numbers: str, remedy: str, access: int = os.R_OK | os.W_OK
-    ) -> None:
-        major, _, minor = numbers.partition(":")
-        self.listed = major.isdecimal() and minor.isdecimal()
-        self.path = path
-        self.major, self.minor = (int(major), int(minor)) if self.listed else (0, 0)
-        self.remedy = remedy
-        self.access = access
-        # Left out, not refused, where its owner and mode shut the user out on the host too.
-        self.optional = False
-        # The arguments with which nvidia-modprobe makes it.
-        self.made_by: list[str] = []
-        # A kernel file, and a line that it holds for as long as the kernel has this device.
-        self.witness: tuple[str, str] | None = None
-        self.absent, self.uid, self.gid, self.mode, self.denial = False, 0, 0, 0, 0
-        self.error: OSError | None = None
-        try:
-            found = host.stat(path)
-            self.absent = found is None
-            kind, self.uid, self.gid, device = found or (0, 0, 0, 0)
-            self.mode = stat.S_IMODE(kind)
-            self.fault = self.mismatch(kind, device)
-            self.denial = 0 if self.fault else host.denial(path, access)
-        except OSError as error:
-            self.mark_unreadable(error)
-
-    def mark_unreadable(self, error: OSError) -> None:
-        self.error, self.fault, self.absent = error, cannot_read(error), False
+    path: str
+    # -1 where the kernel does not list it.
+    major: int = -1
+    minor: int = -1
+    # How to get it back if it is missing.
+    remedy: str = ""
+    # A kernel file, and a line that it holds for as long as the kernel has this device.
+    witness: tuple[str, str] | None = None
+    # Left out, not refused, where its owner and mode shut the user out on the host too.
+    optional: bool = False
+    access: int = READ_WRITE
+    # The st_mode and st_rdev of the host's file, or 0 if there is none, and its owner.
+    file_mode: int = 0
+    file_device: int = 0
+    uid: int = 0
+    gid: int = 0
+    # Why this process cannot open it: EPERM for its cgroup, EACCES for the mode, else 0.
+    denial: int = 0
+    unreadable: Finding | None = None
+    # The command that makes it on demand, if the host has that program.
+    made_by: tuple[str, ...] = ()
+    # Only some programs need it, so where another tool grants the device, its absence only warns.
+    extra: bool = False
+    # Whether programs map it, which SELinux permits separately.
+    mapped: bool = True
 
     @property
     def name(self) -> str:
@@ -55,103 +49,100 @@ class Node:
     def numbers(self) -> str:
         return f"{self.major}:{self.minor}"
 
+    @property
+    def mode(self) -> int:
+        return stat.S_IMODE(self.file_mode)
+
+    @property
+    def listed(self) -> bool:
+        return self.major >= 0
+
+    @property
+    def absent(self) -> bool:
+        return not self.file_mode and not self.unreadable
+
+    @property
+    def fault(self) -> str:
+        return self.unreadable.text if self.unreadable else self.mismatch(self.file_mode, self.file_device)
+
     def mismatch(self, kind: int, device: int) -> str:
         """How a file with this st_mode (0 for none) and st_rdev differs from what the kernel lists."""
-        if not self.listed:
+        if self.major < 0:
             return f"{self.path} cannot work: the kernel does not list it"
         if not kind:
             return f"{self.path} is missing, though the kernel lists it as {self.numbers}"
         if not stat.S_ISCHR(kind):
             return f"{self.path} is not a character device"
-        if (os.major(device), os.minor(device)) != (self.major, self.minor):
+        if os.major(device) != self.major or os.minor(device) != self.minor:
             found = f"{os.major(device)}:{os.minor(device)}"
             return f"{self.path} is stale: it is {found}, but the kernel lists it as {self.numbers}"
         return ""
 
-    def problem(self, subject: str) -> Problem:
-        if self.error:
-            return unreadable(subject, self.error)
-        in_the_way = self.listed and not self.absent
-        return Problem(subject, self.fault, f"rm {self.path}; {self.remedy}" if in_the_way else self.remedy)
+    def finding(self, subject: str) -> Finding:
+        """For a node with a fault."""
+        if self.unreadable:
+            return self.unreadable._replace(subject=subject)
+        if self.absent or not self.listed:
+            return DEVICE_NODE.finding(subject, self.fault, self.remedy, cause=f"{self.name} is missing")
+        remedy = f"rm {self.path}; {self.remedy}"
+        return DEVICE_NODE.finding(subject, self.fault, remedy, cause=f"{self.name} is stale")
 
     def as_json(self) -> Json:
-        return {"path": self.path, "major": self.major, "minor": self.minor}
+        return {"path": self.path, "major": max(self.major, 0), "minor": max(self.minor, 0)}
 
 
-class Device:
+class Device(NamedTuple):
     """Something that a selector can name. Its first node is the one that stands for it."""
 
-    def __init__(self, kind: str, name: str, bdf: str, path: str) -> None:
-        self.kind = kind
-        self.name = name
-        self.bdf = bdf
-        self.path = path
-        self.index: int | None = None
-        self.keys = [name, bdf] if bdf and bdf != name else [name]
-        self.nodes: list[Node] = []
-        # Broken: it refuses `all`, and refuses when named.
-        self.faults: list[Problem] = []
-        # Someone else's: `all` leaves it out, and it refuses when named.
-        self.foreign: Problem | None = None
-        # Why it may have a name that is not among its keys.
-        self.doubt = ""
-        # The link to its driver, which the kernel removes first of all.
-        self.driver_link = ""
+    kind: str
+    name: str
+    bdf: str = ""
+    # Its directory in sysfs.
+    path: str = ""
+    # What it can be selected by, beside its index.
+    keys: tuple[str, ...] = ()
+    nodes: tuple[Node, ...] = ()
+    index: int | None = None  # type: ignore[assignment]  # It hides tuple.index.
+    # Broken: it refuses `all`, and refuses when named.
+    faults: tuple[Finding, ...] = ()
+    # Someone else's: `all` leaves it out, and it refuses when named.
+    foreign: Finding | None = None
+    # Why it may have a name that is not among its keys.
+    doubt: str = ""
+    # The link to its driver, which the kernel removes first of all.
+    driver_link: str = ""
+    # The keys of the device that it is a part of. Denying that one denies this one too.
+    part_of: tuple[str, ...] = ()
+    # The family's own record of it.
+    facts: Any = None
+
+    def __hash__(self) -> int:
+        # Hashing every node, each time, would be a tenth of a large start.
+        return hash(self.name)
 
     @property
     def label(self) -> str:
-        return f"{self.bdf} ({self.name})" if self.bdf and self.bdf != self.name else self.name
+        return device_label(self.name, self.bdf)
 
-    def deny_keys(self) -> list[str]:
-        return [self.bdf, *self.keys]
-
-    def note_cgroup(self) -> None:
-        if self.nodes and self.nodes[0].denial == errno.EPERM:
-            text = "it is outside this job's cgroup"
-            self.foreign = Problem(self.label, text, "ask the scheduler for it (--gres), or select another")
-
-    def note_driver(self, host: Host) -> str:
-        """Returns the name of its PCI function's driver."""
-        self.driver_link = f"{self.path}/driver"
-        try:
-            if driver := host.link_name(self.driver_link):
-                return driver
-            self.faults.append(in_flux(self.label, "it has lost its driver"))
-        except OSError as error:
-            self.faults.append(unreadable(self.label, error))
-        return ""
-
-    def all_faults(self) -> list[Problem]:
-        return self.faults + [node.problem(self.label) for node in self.nodes if node.fault]
-
-    def details(self, host: Host) -> Json:
-        """What only people need, and so is read only for them."""
-        return {}
+    @property
+    def deny_keys(self) -> tuple[str, ...]:
+        return self.bdf, *self.keys, *self.part_of
 
 
-def udev_remedy(subsystem: str) -> str:
-    return f"udevadm trigger --action=add --subsystem-match={subsystem}"
+class HostFile(NamedTuple):
+    """A library or program of the host's, and the names under which the container must find it."""
+
+    source: str
+    names: tuple[str, ...]
+    is_program: bool = False
 
 
-def in_flux(subject: str, sign: str) -> Problem:
-    return Problem(subject, f"it is arriving or leaving: {sign}", "start again once it has settled; dmesg")
+def device_label(name: str, bdf: str) -> str:
+    return f"{bdf} ({name})" if bdf and bdf != name else name
 
 
-def sysfs_node(host: Host, path: str, entry: str, remedy: str) -> Node:
-    """The node for a directory in sysfs, whose `dev` file has its numbers."""
-    try:
-        numbers = host.read(f"{entry}/dev")
-    except OSError as error:
-        node = Node(host, path, "", remedy)
-        node.mark_unreadable(error)
-        return node
-    node = Node(host, path, numbers, remedy)
-    node.witness = f"{entry}/dev", numbers
-    return node
-
-
-def misc_node(host: Host, path: str, module: str) -> Node:
-    node = sysfs_node(host, path, f"/sys/class/misc/{path.rpartition('/')[2]}", udev_remedy("misc"))
-    if not node.listed:
-        node.remedy = f"modprobe {module}"
-    return node
+def outside_cgroup(label: str, first: Node) -> Finding | None:
+    if first.denial != errno.EPERM:
+        return None
+    remedy = "ask the scheduler for it (--gres), or select another"
+    return UNAVAILABLE.finding(label, "it is outside this job's cgroup", remedy)

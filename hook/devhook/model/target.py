@@ -1,109 +1,109 @@
-"""What planning needs to know about a container, as plain data."""
-
-from __future__ import annotations
+"""What planning needs to know about a container."""
 
 import errno
+from typing import NamedTuple
 
-from devhook.linux.process import IDENTITY, Credentials, IdMap, to_inside, to_outside
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.inventory.model import Node
-    from devhook.inventory.rdma import Port
-    from devhook.schemas import Json
-
-# How an owner looks from a user namespace that does not map it.
-_UNMAPPED = 65534
+from devhook.model.device import Node
+from devhook.model.users import User
 
 
-class User:
-    """The container's user, in the ids that the host's nodes carry."""
+class DeviceRule(NamedTuple):
+    """One of a device cgroup's rules. -1 stands for any number."""
 
-    def __init__(self, inside: Credentials, uids: IdMap = IDENTITY, gids: IdMap = IDENTITY) -> None:
-        self.name = f"uid {inside.uid}"
-        self.uid = to_outside(uids, inside.uid)
-        self.groups = {to_outside(gids, gid) for gid in (inside.gid, *(inside.groups or ()))}
-        self.overrides_modes = inside.overrides_modes
-        self.uids, self.gids = uids, gids
-
-    def may_open(self, node: Node, rootless: bool) -> bool:
-        # Capabilities count only on files whose owner the user namespace maps.
-        if (
-            self.overrides_modes
-            and not (rootless and _UNMAPPED in (node.uid, node.gid))
-            and to_inside(self.uids, node.uid) >= 0
-            and to_inside(self.gids, node.gid) >= 0
-        ):
-            return True
-        shift = 6 if node.uid == self.uid else 3 if node.gid in self.groups else 0
-        return node.mode >> shift & node.access == node.access
+    allow: bool
+    type: str = "a"
+    major: int = -1
+    minor: int = -1
+    access: str = "rwm"
 
 
-class Grants:
+class Given(NamedTuple):
     """What the container gets without devhook."""
 
-    def __init__(self, paths: set[str], whole_dev: bool = False, rules: list[Json] | None = None) -> None:
-        # Nodes, and directories of nodes, that it was given by name.
-        self.paths = paths
-        self.whole_dev = whole_dev
-        # None where no device cgroup applies.
-        self.rules = rules
+    # Nodes, and directories of nodes, that it was given by name.
+    paths: frozenset[str] = frozenset()
+    # Whether its /dev is the host's.
+    whole_dev: bool = False
+    # None where no device cgroup applies.
+    rules: tuple[DeviceRule, ...] | None = None
 
     def presents(self, node: Node) -> bool:
+        if not self.paths:
+            return False
         directory = node.path.rpartition("/")[0]
         return not self.paths.isdisjoint((node.path, directory, directory.rpartition("/")[0]))
 
     def permits(self, node: Node) -> bool:
-        for rule in reversed(self.rules or []):
-            if (
-                rule.get("type", "a") in ("", "a", "c")
-                and rule.get("major") in (None, -1, node.major)
-                and rule.get("minor") in (None, -1, node.minor)
-            ):
-                access = set(rule.get("access") or "rwm") & {"r", "w"}
-                if len(access) == 2 or (access and not rule.get("allow")):
-                    return bool(rule.get("allow"))
+        for rule in reversed(self.rules or ()):
+            if rule.type in ("a", "c") and rule.major in (-1, node.major) and rule.minor in (-1, node.minor):
+                access = set(rule.access) & {"r", "w"}
+                if len(access) == 2 or (access and not rule.allow):
+                    return rule.allow
         return self.rules is None
 
     def holds(self, node: Node) -> bool:
         """Granted on purpose: by name, or by a cgroup rule on top of the host's /dev."""
-        return self.reaches(node) and (self.presents(node) or self.rules is not None)
+        return (self.rules is not None or self.presents(node)) and self.reaches(node)
 
     def reaches(self, node: Node) -> bool:
         there = self.whole_dev or self.presents(node)
         return there and self.permits(node) and not node.fault and node.denial != errno.EPERM
 
 
-class Target:
+# The labels of the devices that were named, and of those that `all` or `auto` stood for, by family.
+Pinned = dict[str, list[list[str]]]
+
+
+class Target(NamedTuple):
     """By default, an ordinary container that runs as whoever is asking."""
 
-    def __init__(self) -> None:
-        self.user: User | None = None
-        # Started without root, so its nodes are the host's own, bound in.
-        self.rootless = False
-        self.grants = Grants(set())
-        # A pod's namespace, "" if that is not certain, and None outside Kubernetes.
-        self.namespace: str | None = None
-        self.sys_admin = False
-        # It may already open every device.
-        self.privileged = False
-        # Whether NVIDIA's toolkit serves it: "", or "before" or "after" this hook.
-        self.toolkit = ""
-        self.mounted_gpu_ids: list[str] = []
-        self.default_capabilities = ["compute", "utility"]
-        # A CDI spec has made the grant, which is only checked.
-        self.by_cdi = False
-        self.memlock: int | None = None
-        self.own_network = False
-        self.rdma_view: dict[str, list[Port]] | None = None
+    user: User | None = None
+    # Owners and modes are not judged: the question is about the host, or they are yet to be changed.
+    any_user: bool = False
+    # Started without root, so its nodes are the host's own, bound in.
+    rootless: bool = False
+    given: Given = Given()
+    # A pod's namespace, "" if that is not certain, and None outside Kubernetes.
+    namespace: str | None = None
+    under_enroot: bool = False
+    under_slurm: bool = False
+    sys_admin: bool = False
+    # It may already open every device.
+    privileged: bool = False
+    # The names of other tools' hooks: those whose work is done when devhook's starts, and the rest.
+    earlier_hooks: frozenset[str] = frozenset()
+    later_hooks: frozenset[str] = frozenset()
+    # Where /dev/null is mounted, which some device plugins use to say what they allocated.
+    null_mounts: tuple[str, ...] = ()
+    # One of devhook's CDI specs has made this grant, which is only checked.
+    by_cdi: bool = False
+    # The families from which it has a device by those specs.
+    cdi_families: frozenset[str] = frozenset()
+    # None for no limit.
+    memlock: int | None = None
+    own_network: bool = False
+    # Its first process, or 0 if it has none yet.
+    pid: int = 0
+    # What the wrapper chose, moments ago, for this very start.
+    pinned: Pinned | None = None
+    # Missing nodes have had their chance to appear.
+    has_waited: bool = False
 
     @property
-    def owners_may_change(self) -> bool:
-        """In a pod, nodes that CDI granted can be given to their user later, as KubeVirt does."""
-        return self.by_cdi and self.namespace is not None
+    def in_pod(self) -> bool:
+        return self.namespace is not None
+
+    @property
+    def has_every_device(self) -> bool:
+        """Without root, --privileged leaves no rule to know it by, but binds in the host's every node."""
+        return self.privileged or (self.sys_admin and {"/dev/kmsg", "/dev/mem"} <= self.given.paths)
+
+    def holds_under(self, prefixes: tuple[str, ...]) -> bool:
+        """Whether it was given, by name, a node or directory whose path starts like one of these."""
+        return not self.has_every_device and any(path.startswith(prefixes) for path in self.given.paths)
 
     def shuts_out(self, node: Node) -> bool:
-        if self.owners_may_change:
+        if self.any_user:
             return False
         if node.denial == errno.EACCES:
             return True

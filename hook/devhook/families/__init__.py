@@ -1,0 +1,29 @@
+"""The registry of device families. All that devhook does for a family follows from its entry here."""
+
+from devhook.families.interface import Family
+from devhook.families.nvidia import NVIDIA
+from devhook.families.rdma import RDMA
+from devhook.families.vfio import VFIO
+from devhook.model.checks import SHARED_CHECKS, Check
+
+FAMILIES: list[Family] = [RDMA, NVIDIA, VFIO]
+
+
+def register(family: Family) -> None:
+    FAMILIES.append(family)
+
+
+def family_named(name: str) -> Family:
+    return next(family for family in FAMILIES if family.name == name)
+
+
+def variables() -> list[str]:
+    return [variable for family in FAMILIES for variable in family.variables]
+
+
+def node_prefixes() -> tuple[str, ...]:
+    return tuple(prefix for family in FAMILIES for prefix in family.node_prefixes)
+
+
+def all_checks() -> list[Check]:
+    return [*SHARED_CHECKS, *(check for family in FAMILIES for check in family.checks)]

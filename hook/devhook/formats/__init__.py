@@ -1,0 +1,1 @@
+"""JSON, TOML and JSON Schema."""

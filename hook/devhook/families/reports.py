@@ -9,8 +9,9 @@ from devhook.families.interface import Family
 from devhook.host import Host
 from devhook.host.nodes import existing_node, existing_nodes
 from devhook.model import Json
+from devhook.model.checks import LINK_DEGRADED
 from devhook.model.device import Device, Node
-from devhook.model.grant import Grant, Peers
+from devhook.model.grant import Grant, Peers, Terms
 from devhook.model.holder import Holder
 
 # A metric's name, its labels and its value.
@@ -50,6 +51,8 @@ class Reports(NamedTuple):
 
     # For `doctor`: checks of the host as a whole, which get a grant that holds every device.
     host_checks: tuple[Callable[[Grant, Peers], Iterable[Finding]], ...] = ()
+    # Raises BadInput for a setting that names a file which is not what it should be.
+    check_settings: Callable[[Host, Terms], None] = lambda host, terms: None
 
     # For `check`. By default, each node that starts like the family's stands for a device.
     read_shown: Callable[[Host], Iterable[Shown]] | None = None
@@ -77,6 +80,12 @@ def reports_of(family: Family) -> Reports:
         read_shown=reports.read_shown
         or (lambda host: [Shown(node.path, node) for node in existing_nodes(host, family.node_prefixes)]),
     )
+
+
+def narrow_link(device: Device, lanes: tuple[int, int]) -> list[Finding]:
+    now, best = lanes
+    text, remedy = f"its PCIe link has {now} lanes, and can have {best}", f"reseat it; lspci -vv -s {device.bdf}"
+    return [LINK_DEGRADED.finding(device.label, text, remedy)] if 0 < now < best else []
 
 
 def numbered_nodes(host: Host, stem: str, *companions: str) -> list[Shown]:

@@ -115,6 +115,8 @@ class Device(NamedTuple):
     part_of: tuple[str, ...] = ()
     # The family's own record of it.
     facts: Any = None
+    # Read only where it is needed.
+    numa: int | None = None
 
     def __hash__(self) -> int:
         # Hashing every node, each time, would be a tenth of a large start.

@@ -36,6 +36,8 @@ class Terms(NamedTuple):
     may_inject: bool
     # The container holds one of the family's nodes, whatever it asks for.
     holding: bool
+    # Another family's request depends on this one's devices.
+    needed: bool = False
 
     @property
     def surveying(self) -> bool:

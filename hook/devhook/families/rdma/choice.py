@@ -1,178 +1,133 @@
-"""RDMA requests: which adapters, which of their nodes, and what sysfs may go on showing."""
-
-from __future__ import annotations
+"""Which adapters a request means, which of their nodes it gets, and what may go on showing."""
 
 import errno
+from collections.abc import Sequence
 
-from devhook.errors import cannot_read, shorten
-from devhook.inventory import rdma
-from devhook.plan.planning import Catalog, Planning
-from devhook.request import MELLANOX, Selection
+from devhook.errors import WARN, Finding
+from devhook.families.covers import cover_directory
+from devhook.families.defaults import Catalog, merged, select, shortfall
+from devhook.families.rdma import MELLANOX_VARIABLE, NODES, RDMA, RDMA_VARIABLE
+from devhook.families.rdma.adapter import SELF_ADDRESSING_DRIVERS, adapter_of
+from devhook.model.checks import DEVICE_NODE
+from devhook.model.device import Device, Node
+from devhook.model.grant import INJECT, VERIFY, Choice, Covers, Edits, Grant, Peers, Scan, Terms
+from devhook.model.selection import Selection
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.inventory.model import Device, Node
-    from devhook.inventory.rdma import Adapter
-
-# MPI and NCCL register far more than the usual 64 KiB or 8 MiB.
-LOW_MEMLOCK = 1 << 30
-
-
-def plan_rdma(planning: Planning, selections: list[Selection]) -> None:
-    adapters = planning.inventory.adapters()
-    manager = rdma.connection_manager(planning.host)
-    chosen: dict[Device, None] = {}
-    named: list[Device] = []
-    scope: set[Device] = set()
-    for selection in selections:
-        catalog = _catalog(planning, adapters, selection.variable == MELLANOX)
-        choice = planning.select(selection, catalog, planning.may_inject)
-        family = "mellanox" if selection.variable == MELLANOX else "rdma"
-        if selection.auto and planning.may_inject:
-            from devhook.plan.affinity import nearest_adapters
-
-            candidates = [a for a in adapters if a in catalog.members and a not in choice.excluded]
-            idle = [device for device in catalog.idle() if device.bdf not in selection.excluded]
-            choice.implied += nearest_adapters(planning, selection, candidates, idle)
-            # A card that has left the bus may have been the nearest, or may not.
-            planning.expect(family, "warn")
-        if selection.all and planning.may_inject:
-            planning.expect(family)
-        chosen.update(dict.fromkeys(choice.devices))
-        named += choice.named
-        scope.update(catalog.members)
-    if not planning.may_inject:
-        planning.audit(named, [a for a in adapters if a.verbs and a in scope], [manager])
-        return
-
-    for device in chosen:
-        planning.grant(device, wanted_nodes(planning, device))
-    if chosen:
-        planning.add_nodes("every RDMA device", [manager])
-    others = [a for a in adapters if a not in chosen and _stays(planning, a, a in scope)]
-    granted = [adapter for adapter in adapters if adapter in chosen and not adapter.foreign]
-    if planning.target.by_cdi:
-        _refuse_withheld(planning, adapters if any(selection.all for selection in selections) else granted)
-    else:
-        every_node = [manager, *(node for adapter in adapters for node in adapter.nodes)]
-        staying = [node for adapter in others for node in (*adapter.nodes, manager)]
-        planning.cover_nodes(rdma.NODES, every_node, staying)
-        if planning.policy.hide_sysfs:
-            _hide(planning, adapters, set(granted + others))
-        _check_names(planning, adapters, granted + others)
-    _check_links(planning, granted, set(named))
-    limit = planning.target.memlock
-    if granted and limit is not None and limit < LOW_MEMLOCK:
-        text = (
-            f"the memlock limit is {limit >> 10} KiB, so registering memory will fail and NCCL will use TCP"
-        )
-        remedy = "--ulimit memlock=-1, or LimitMEMLOCK=infinity for slurmd or the engine"
-        planning.by_policy(planning.policy.low_memlock, "the container", text, remedy)
+_MANAGEMENT = ("umad", "issm")
 
 
-def _catalog(planning: Planning, adapters: list[Adapter], mellanox_only: bool) -> Catalog:
-    numbered = ((a.mellanox_index if mellanox_only else a.index, a) for a in adapters)
-    indices: dict[int, Device] = {index: adapter for index, adapter in numbered if index is not None}
-    catalog = Catalog(adapters, indices, lambda: rdma.idle_functions(planning.host, adapters, mellanox_only))
-    catalog.members = [adapter for adapter in adapters if adapter.mellanox or not mellanox_only]
+def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
+    brought = [Selection(RDMA_VARIABLE, "all", all=True)] if peers.all_brought else []
+    return merged([_choose(selection, scan, terms, peers) for selection in (*terms.selections, *brought)])
+
+
+def _choose(selection: Selection, scan: Scan, terms: Terms, peers: Peers) -> Choice:
+    catalog = _catalog(scan, mellanox_only=selection.variable == MELLANOX_VARIABLE)
+    choice = select(selection, catalog, terms, INJECT if terms.may_inject else VERIFY)
+    if choice.mode == VERIFY:
+        return choice
+    implied = [device for device in choice.implied if not adapter_of(device).manages_nvlink]
+    findings = list(choice.findings)
+    if selection.auto and not selection.all:
+        from devhook.families.rdma.auto import nearest_adapters
+
+        excluded = catalog.find(selection.excluded)
+        pool = [d for d in catalog.members if d not in excluded and not adapter_of(d).manages_nvlink]
+        implied, said = nearest_adapters(selection, pool, scan, terms, peers)
+        findings += said
+    if selection.all or selection.auto:
+        # A card that has left the bus may have been the nearest, or may not.
+        findings += missing_adapters(scan, terms, selection.variable, "" if selection.all else WARN)
+    return choice._replace(implied=tuple(implied), findings=tuple(findings))
+
+
+def _catalog(scan: Scan, mellanox_only: bool) -> Catalog:
+    if not mellanox_only:
+        return Catalog(scan.devices, scan.idle)
+    numbered = ((adapter_of(device).mellanox_index, device) for device in scan.devices)
+    indices = {index: device for index, device in numbered if index is not None}
+    catalog = Catalog(scan.devices, [device for device in scan.idle if adapter_of(device).mellanox], indices)
+    catalog.members = [device for device in catalog.members if adapter_of(device).mellanox]
     return catalog
 
 
-def wanted_nodes(planning: Planning, device: Device) -> list[Node]:
-    nodes = _not_barred(planning, device)
-    for role, setting in planning.policy.management.items():
-        if setting == "required" and nodes and planning.is_available(device):
-            listed = [node for node in nodes if node.name.startswith(role)]
-            for node in listed:
-                node.optional = False
-            if not listed:
-                remedy = f'modprobe ib_umad, or set rdma.{role} = "auto" in {planning.policy.name}'
-                planning.refuse(device.label, f"policy requires {role}, and the kernel lists none", remedy)
-    return nodes
+def missing_adapters(scan: Scan, terms: Terms, variable: str, level: str = "") -> tuple[Finding, ...]:
+    adapters = [adapter for device in scan.devices if (adapter := adapter_of(device)).has_verbs]
+    if variable == MELLANOX_VARIABLE:
+        return shortfall(terms, "mellanox", sum(a.mellanox for a in adapters), "Mellanox adapters", level)
+    return shortfall(terms, "rdma", len(adapters), "RDMA devices", level)
 
 
-def _refuse_withheld(planning: Planning, adapters: list[Adapter]) -> None:
-    """A CDI spec that is older than the policy goes on giving what the policy has taken back."""
-    if planning.target.privileged:
-        return
-    for adapter in adapters:
-        allowed = [] if planning.policy.denies(adapter) else _not_barred(planning, adapter)
-        for node in adapter.nodes:
-            if node not in allowed and node.path in planning.target.grants.paths:
-                text = f"policy does not hand out {node.path}, which the container was given"
-                planning.refuse(adapter.label, text, "run `devhook cdi` again")
+def needs(device: Device, scan: Scan, terms: Terms) -> Edits:
+    label, nodes, findings = device.label, list(device.nodes), []
+    for role in _MANAGEMENT:
+        if terms.settings[role] == "auto" or not device.nodes:
+            continue
+        listed = [node for node in nodes if node.name.startswith(role)]
+        if terms.settings[role] == "never":
+            nodes = [node for node in nodes if node not in listed]
+        elif listed:
+            nodes = [node._replace(optional=False) if node in listed else node for node in nodes]
+        else:
+            remedy = f'modprobe ib_umad, or set rdma.{role} = "auto" in {terms.policy_name}'
+            findings.append(DEVICE_NODE.finding(label, f"policy requires {role}, and the kernel lists none", remedy))
+    return Edits(tuple([(label, node) for node in nodes]), findings=tuple(findings))
 
 
-def _not_barred(planning: Planning, device: Device) -> list[Node]:
-    return [node for node in device.nodes if planning.policy.management.get(node.name[:4]) != "never"]
+def barred_nodes(device: Device, terms: Terms) -> list[Node]:
+    roles = tuple(role for role in _MANAGEMENT if terms.settings[role] == "never")
+    return [node for node in device.nodes if node.name.startswith(roles)]
 
 
-def _stays(planning: Planning, adapter: Adapter, in_scope: bool) -> bool:
-    """Whether an adapter that was not selected is usable anyway, and not the request's to take away."""
-    if adapter.verbs is None or adapter.elsewhere:
-        return False
-    grants = planning.target.grants
-    opens = grants.reaches(adapter.verbs) and adapter.verbs.denial != errno.EACCES
-    return grants.holds(adapter.verbs) or (opens and not in_scope)
+def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:
+    (manager,) = scan.shared
+    if all(adapter_of(device).driver in SELF_ADDRESSING_DRIVERS for device in devices):
+        if manager.fault or not devices:
+            return Edits()
+        manager = manager._replace(optional=True)  # Some libraries look for it all the same.
+    return Edits(((RDMA.every_device, manager),))
 
 
-def _hide(planning: Planning, adapters: list[Adapter], shown: set[Adapter]) -> None:
-    """Cover each class directory, and each directory under /sys/devices, that lists a hidden adapter."""
-    keep: dict[str, set[str]] = {}
+def staying(grant: Grant) -> list[Device]:
+    """Adapters that were not chosen, and are usable anyway, and are not the request's to take away."""
+    given = grant.terms.target.given
+    if not (given.paths or given.whole_dev):
+        return []
+    chosen, scope = set(grant.choice.devices), set(grant.choice.scope)
+
+    def stays(device: Device) -> bool:
+        verbs = device.nodes[0]
+        opens = device not in scope and given.reaches(verbs) and verbs.denial != errno.EACCES
+        return opens or given.holds(verbs)
+
+    others = (device for device in grant.scan.devices if device not in chosen)
+    return [d for d in others if adapter_of(d).has_verbs and not adapter_of(d).elsewhere and stays(d)]
+
+
+def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
+    scan, others = grant.scan, staying(grant)
+    every_node = (node for group in (scan.shared, *(d.nodes for d in scan.devices)) for node in group)
+    kept = [node for device in others for node in (*device.nodes, *scan.shared)]
+    covered = cover_directory(grant, NODES, every_node, kept, scan.facts.extras)
+    if not grant.terms.settings["hide_sysfs"]:
+        return covered, ()
+    shown = {*others, *(device for device in grant.choice.devices if not device.foreign)}
+    hidden = tuple(device.name for device in scan.devices if device not in shown)
+    return covered | (_sysfs_covers(scan.devices, shown) if hidden else {}), hidden
+
+
+def _sysfs_covers(adapters: Sequence[Device], shown: set[Device]) -> Covers:
+    """Each class directory, and each directory under /sys/devices, that lists a hidden adapter."""
+    keep: Covers = {}
     covered: set[str] = set()
-    for adapter in adapters:
-        for entry in adapter.entries:
+    for device in adapters:
+        is_shown = device in shown
+        for entry in adapter_of(device).entries:
             directory, _, name = entry.rpartition("/")
             for listing in (directory, f"/sys/class/{directory.rpartition('/')[2]}"):
                 names = keep.setdefault(listing, {"abi_version"})
-                if adapter in shown:
+                if is_shown:
                     names.add(name)
                 else:
                     covered.add(listing)
-        if adapter not in shown:
-            planning.plan.hidden.append(adapter.name)
-    planning.plan.covers.update({directory: keep[directory] for directory in sorted(covered)})
-
-
-def _check_links(planning: Planning, granted: list[Adapter], named: set[Device]) -> None:
-    host, setting = planning.host, planning.policy.port_down
-    for adapter in granted:
-        try:
-            if adapter in named and setting != "ignore" and not adapter.is_active(host):
-                planning.by_policy(setting, adapter.label, "it has no active port", f"ibstat {adapter.name}")
-        except OSError as error:
-            planning.by_policy(setting, adapter.label, cannot_read(error), f"ibstat {adapter.name}")
-        # A netdev that the host still lists is not in the container.
-        if planning.target.own_network and adapter.netdevs and _is_roce(planning, adapter):
-            text = f"RoCE needs {adapter.netdevs[0]}, which is not in the container's network namespace"
-            planning.by_policy("warn", adapter.label, text, "--network host, or a macvlan on that netdev")
-
-
-def _is_roce(planning: Planning, adapter: Adapter) -> bool:
-    host, ports = planning.host, f"{adapter.entries[0]}/ports"
-    try:
-        return any(host.read(f"{ports}/{port}/link_layer") == "Ethernet" for port in host.entries(ports))
-    except OSError:
-        return False  # Only a warning depends on it.
-
-
-def _check_names(planning: Planning, adapters: list[Adapter], usable: list[Adapter]) -> None:
-    """NCCL and UCX fall back to TCP in silence when the device that they are told to use is absent."""
-    names = {adapter.name for adapter in usable}
-    nccl, ucx = planning.request.words("NCCL_IB_HCA"), planning.request.words("UCX_NET_DEVICES")
-    absent: dict[str, list[str]] = {}
-    if nccl and not nccl[0].startswith("^"):
-        exact = nccl[0].startswith("=")
-        wanted = [word.removeprefix("=").partition(":")[0] for word in nccl]
-        absent["NCCL_IB_HCA"] = [
-            w for w in wanted if not any(n == w if exact else n.startswith(w) for n in names)
-        ]
-    if ucx and not ucx[0].startswith("^"):
-        known = {adapter.name for adapter in adapters}
-        # An entry with no port is a netdev, for TCP.
-        wanted = [word.partition(":")[0] for word in ucx if ":" in word or word in known]
-        absent["UCX_NET_DEVICES"] = [name for name in wanted if name not in names and "*" not in name]
-    for variable, missing in absent.items():
-        if missing:
-            text = f"it names {shorten(', '.join(dict.fromkeys(missing)))}, which the container does not get"
-            planning.by_policy("warn", variable, text, "request that device too, or correct the variable")
+    return {directory: keep[directory] for directory in sorted(covered)}

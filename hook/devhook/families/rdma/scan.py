@@ -1,271 +1,120 @@
-"""RDMA devices. Nodes are paired with devices by each entry's `ibdev` file, never by their numbers."""
+"""Read the host's adapters, and as much more as the request depends on."""
 
-from __future__ import annotations
+from collections.abc import Iterator, Mapping
 
-from devhook.errors import Problem, cannot_read
-from devhook.inventory import pci
-from devhook.inventory.model import Device, Node, in_flux, misc_node, sysfs_node, udev_remedy
+from devhook.errors import Finding
+from devhook.families import covers
+from devhook.families.defaults import has_unknown_keys
+from devhook.families.rdma import NODES
+from devhook.families.rdma.adapter import CLASS, MAD, Port, RdmaHost, adapter_of
+from devhook.families.rdma.idle import read_idle
+from devhook.families.rdma.links import read_ports
+from devhook.families.rdma.sysfs import SHARED_NAMESPACES, read_adapters
+from devhook.host import Host, pci
+from devhook.host.nodes import misc_node
+from devhook.model.checks import in_flux
+from devhook.model.device import Device, Node
+from devhook.model.grant import ACCELERATOR, START, Grant, Scan, Terms
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.host import Host
-    from devhook.schemas import Json
-
-CLASS, VERBS, MAD = "/sys/class/infiniband", "/sys/class/infiniband_verbs", "/sys/class/infiniband_mad"
-NODES = "/dev/infiniband"
-
-_MELLANOX_DRIVERS = ("mlx4_core", "mlx5_core")
-_SHARED_NAMESPACES = "/sys/module/ib_core/parameters/netns_mode"
-_INFINIBAND_CLASSES = ("0x0207", "0x0c06")
-
-# Number, state, link layer.
-Port = tuple[str, str, str]
-
-
-class Adapter(Device):
-    def __init__(self, host: Host, name: str, parent: str) -> None:
-        bdf, function = pci.owner(parent)
-        super().__init__("rdma", name, bdf, function)
-        self.parent = parent
-        self.driver = self.note_driver(host) if function else ""
-        if not self.driver and (function or not parent):
-            self.driver = _likely_driver(host, name, function)
-        self.mellanox = self.driver in _MELLANOX_DRIVERS
-        self.mellanox_index: int | None = None
-        self.scalable = ".sf." in parent[len(function) :]
-        self.verbs: Node | None = None
-        # Its entries in sysfs, each in a directory named like the class.
-        self.entries = [f"{parent}/infiniband/{name}"]
-        self.elsewhere = False
-        self.moved_ports: list[Port] | None = None
-        # Every device's umad and issm entries, as they were when this one was read.
-        self.known_mad: set[str] = set()
-        self.netdevs: list[str] = []
-        try:
-            if bdf:
-                self.netdevs = host.entries(f"{parent}/net")
-            else:
-                self.netdevs = host.read(f"{self.entries[0]}/parent").split()
-        except OSError as error:
-            self.doubt = cannot_read(error)
-        # A BDF means the function itself, not every scalable function on it.
-        self.keys = [*([name] if self.scalable else self.keys), *self.netdevs]
-
-    def ports(self, host: Host) -> list[Port]:
-        """Read only on demand: each state is a question to the firmware."""
-        return read_ports(host, self.entries[0]) if self.moved_ports is None else self.moved_ports
-
-    def is_active(self, host: Host) -> bool:
-        return any(state == "ACTIVE" for _, state, _ in self.ports(host))
-
-    def details(self, host: Host) -> Json:
-        try:
-            ports = [
-                {"port": int(n), "state": state, "link_layer": link} for n, state, link in self.ports(host)
-            ]
-        except OSError:
-            ports = []  # `doctor` says why.
-        return {
-            "mellanox_index": self.mellanox_index,
-            "driver": self.driver,
-            "netdevs": self.netdevs,
-            "ports": ports,
-        }
+NVLINK_MARK = "SMDL=SW_MNG"
+# The devices in a network namespace, and their ports.
+View = Mapping[str, tuple[Port, ...]]
 
 
-def _likely_driver(host: Host, name: str, function: str) -> str:
-    """So that an adapter whose driver link has gone keeps its index."""
-    if f"{name[:4]}_core" in _MELLANOX_DRIVERS:
-        return f"{name[:4]}_core"
-    if function and host.read(f"{function}/vendor") == pci.MELLANOX_VENDOR:
-        return _mellanox_driver(host.read(f"{function}/device"))
-    return ""
+def read(host: Host, terms: Terms) -> Scan:
+    target, selections = terms.target, terms.selections
+    exclusive = target.own_network and host.read(SHARED_NAMESPACES) == "N"
+    view = _containers_view(host, terms) if exclusive else terms.settings.get("view")
+    mad = host.entries(MAD)
+    devices = read_adapters(host, mad, view)
+    auto = terms.may_inject and any(selection.auto for selection in selections)
+    everything = terms.may_inject and (terms.needed or any(selection.all for selection in selections))
+    takes_any = auto or everything or terms.purpose != START
+    idle = read_idle(host, devices) if takes_any or any(has_unknown_keys(s, devices) for s in selections) else []
+    if takes_any:
+        devices = _with_nvlink_marked(host, devices)
+    if auto or terms.expect["active_ports"] or view:
+        devices = [_with_ports(host, device, view or {}, auto, terms) for device in devices]
 
+    manager = connection_manager(host)
+    extras: covers.Extras = {}
+    if terms.may_inject and covers.is_shared(NODES, terms):
+        extras = covers.read_extras(host, NODES, {manager.path, *(n.path for d in devices for n in d.nodes)})
+    topology = {}
+    if auto and terms.settings["topology_file"]:
+        from devhook.host.topology import read_topology
 
-def _mellanox_driver(model: str) -> str:
-    return "mlx4_core" if model in ("0x1003", "0x1004", "0x1007") else "mlx5_core"
-
-
-def read_ports(host: Host, path: str) -> list[Port]:
-    ports = f"{path}/ports"
-    return [
-        (port, host.read(f"{ports}/{port}/state").rpartition(" ")[2], host.read(f"{ports}/{port}/link_layer"))
-        for port in host.entries(ports)
-        if port.isdecimal()
-    ]
-
-
-def is_exclusive(host: Host) -> bool:
-    """Whether each device belongs to one network namespace."""
-    return host.read(_SHARED_NAMESPACES) == "N"
+        topology = read_topology(host, terms.settings["topology_file"])
+    unloaded = _unloaded_modules(host, devices, idle) if terms.surveying else ()
+    return Scan(
+        tuple(devices),
+        tuple(idle),
+        shared=(manager,),
+        facts=RdmaHost(frozenset(mad), extras, topology, unloaded),
+        needs=(ACCELERATOR,) if auto else (),
+        provisional=exclusive and view is None,
+    )
 
 
 def connection_manager(host: Host) -> Node:
     return misc_node(host, f"{NODES}/rdma_cm", "rdma_ucm")
 
 
-def scan(host: Host, view: dict[str, list[Port]] | None = None) -> list[Adapter]:
-    """`view` is what the container's network namespace has, where that differs from ours."""
-    visible = host.entries(CLASS)
-    adapters = {name: _adapter(host, name) for name in visible}
-    mad = host.entries(MAD)
-    for directory, entries in ((VERBS, host.entries(VERBS)), (MAD, mad)):
-        nameless = [e for e in entries if e != "abi_version" and not _add_entry(host, adapters, directory, e)]
-        for entry in nameless:
-            _add_nameless_entry(host, adapters, directory, entry)
-    _merge_sub_devices(adapters)
-    ours, known_mad = set(visible if view is None else view), set(mad)
-    for name, adapter in adapters.items():
-        adapter.known_mad = known_mad
-        adapter.nodes.sort(key=lambda node: node.name[:4], reverse=True)  # uverbs, umad, issm
-        if view is not None and name in view:
-            adapter.moved_ports = view[name]
-        if adapter.verbs:
-            adapter.note_cgroup()
-        else:
-            adapter.faults.append(Problem(adapter.label, "it has no verbs node", "modprobe ib_uverbs"))
-        if name in ours:
-            continue
-        if name not in visible and (host.stat(adapter.entries[0]) or host.read(_SHARED_NAMESPACES) == "Y"):
-            adapter.faults.append(in_flux(adapter.label, f"{CLASS} does not list it"))
-        else:
-            adapter.elsewhere = True
-            remedy = f"select another, or move it: rdma dev set {name} netns NAMESPACE"
-            adapter.foreign = Problem(adapter.label, "it is in another network namespace", remedy)
-    return _numbered(list(adapters.values()))
+def _containers_view(host: Host, terms: Terms) -> View | None:
+    """Where each device belongs to one network namespace."""
+    if terms.target.under_enroot:
+        return {}  # The namespace is new, so nothing has been moved into it.
+    if not terms.target.pid:
+        return None
+    from devhook.linux.network import run_in_network_of
+
+    def look() -> dict[str, list[tuple[str, str, str, float]]]:
+        return {name: [(*port,) for port in read_ports(host, f"{CLASS}/{name}")] for name in host.entries(CLASS)}
+
+    seen = run_in_network_of(terms.target.pid, look)
+    return {name: tuple(Port(*port) for port in ports) for name, ports in seen.items()}
 
 
-def _adapter(host: Host, name: str) -> Adapter:
-    path = host.follow(f"{CLASS}/{name}")
-    adapter = Adapter(host, name, _parent(path))
-    if not path:
-        adapter.faults.append(in_flux(adapter.label, f"{CLASS}/{name} has gone"))
-    return adapter
+def _with_ports(host: Host, device: Device, view: View, auto: bool, terms: Terms) -> Device:
+    adapter = adapter_of(device)
+    ports = view.get(device.name)
+    if ports is None and (auto or terms.expect["active_ports"]):
+        try:
+            ports = read_ports(host, adapter.entries[0])
+        except OSError:
+            if auto:
+                raise
+    virtual = auto and bool(device.bdf) and bool(host.readlink(f"{device.path}/physfn"))
+    return device._replace(facts=adapter._replace(ports=ports, virtual=virtual))
 
 
-def _add_entry(host: Host, adapters: dict[str, Adapter], directory: str, entry: str) -> bool:
+def _with_nvlink_marked(host: Host, devices: list[Device]) -> list[Device]:
+    """Reading a VPD is slow, so it is read only on cards with several functions, as NVLink's bridge has."""
+    cards: dict[str, list[Device]] = {}
+    for device in devices:
+        if adapter_of(device).mellanox and not adapter_of(device).scalable:
+            cards.setdefault(pci.card(device.bdf), []).append(device)
+    several = (members for members in cards.values() if len(members) > 1)
+    marked = {device for members in several if any(_has_mark(host, d) for d in members) for device in members}
+    return [d._replace(facts=adapter_of(d)._replace(manages_nvlink=True)) if d in marked else d for d in devices]
+
+
+def _has_mark(host: Host, device: Device) -> bool:
     try:
-        name = host.read(f"{directory}/{entry}/ibdev")
+        return NVLINK_MARK in host.read(f"{device.path}/vpd")
     except OSError:
-        return False
-    if name:
-        if name not in adapters:
-            adapters[name] = Adapter(host, name, _parent(host.follow(f"{directory}/{entry}")))
-        _add_node(host, adapters[name], directory, entry)
-    return bool(name)
+        return False  # Only root may read it.
 
 
-def _add_nameless_entry(host: Host, adapters: dict[str, Adapter], directory: str, entry: str) -> None:
-    """Where an entry sits says whose it may be, so the other devices keep their indices."""
-    if not (parent := _parent(host.follow(f"{directory}/{entry}"))):
-        return
-    failure = None
-    try:
-        host.read(f"{directory}/{entry}/ibdev")
-    except OSError as error:
-        failure = error
-    if not failure and _add_entry(host, adapters, directory, entry):
-        return
-    owners = [a for a in adapters.values() if a.parent == parent and not (directory == VERBS and a.verbs)]
-    if not owners and directory == VERBS:
-        owners = [adapters.setdefault(entry, Adapter(host, entry, parent))]
-    for adapter in owners:
-        node = _add_node(host, adapter, directory, entry)
-        if failure:
-            node.mark_unreadable(failure)
-        else:
-            adapter.faults.append(in_flux(adapter.label, f"{directory}/{entry} names no device"))
+def _unloaded_modules(host: Host, devices: list[Device], idle: list[Device]) -> tuple[str, ...]:
+    drivers = {adapter_of(device).driver for device in idle} - {adapter_of(device).driver for device in devices}
+    modules = sorted(f"{driver[:4]}_ib" for driver in drivers if driver.startswith("mlx"))
+    return tuple(module for module in modules if not host.stat(f"/sys/module/{module}"))
 
 
-def _add_node(host: Host, adapter: Adapter, directory: str, entry: str) -> Node:
-    subsystem = directory.rpartition("/")[2]
-    node = sysfs_node(host, f"{NODES}/{entry}", f"{directory}/{entry}", udev_remedy(subsystem))
-    # After a rebind, the same entry can be another device's.
-    node.witness = f"{directory}/{entry}/ibdev", adapter.name
-    adapter.entries.append(f"{adapter.parent}/{subsystem}/{entry}")
-    adapter.nodes.append(node)
-    if directory == VERBS:
-        adapter.verbs = node
-    else:
-        node.optional = True
-    return node
-
-
-def late_entries(host: Host, adapters: list[Adapter]) -> list[Problem]:
+def late_entries(host: Host, grant: Grant) -> Iterator[Finding]:
     """The kernel adds a device's umad entries after its uverbs entry."""
-    by_name = {adapter.name: adapter for adapter in adapters}
-    new = (entry for entry in host.entries(MAD) if entry not in adapters[0].known_mad)
-    owners = ((entry, by_name.get(host.read(f"{MAD}/{entry}/ibdev"))) for entry in new)
-    return [
-        in_flux(owner.label, f"{entry} has appeared during this start") for entry, owner in owners if owner
-    ]
-
-
-def _merge_sub_devices(adapters: dict[str, Adapter]) -> None:
-    """A multi-plane adapter manages its ports through an SMI device, which never has verbs."""
-    owners = {adapter.parent: adapter for adapter in adapters.values() if adapter.verbs and adapter.bdf}
-    for part in [adapter for adapter in adapters.values() if not adapter.verbs and adapter.parent in owners]:
-        owners[part.parent].nodes += part.nodes
-        owners[part.parent].entries += part.entries
-        del adapters[part.name]
-
-
-def _parent(entry: str) -> str:
-    return entry.rsplit("/", 2)[0]
-
-
-def _numbered(adapters: list[Adapter]) -> list[Adapter]:
-    adapters.sort(key=lambda a: (a.scalable, not a.bdf, pci.bus_order(a.bdf), a.parent, _tie_break(a)))
-    counted = [adapter for adapter in adapters if adapter.verbs]
-    for index, adapter in enumerate(counted):
-        adapter.index = index
-    # enroot's order is that of a glob over /sys/bus/pci/drivers/mlx?_core.
-    mellanox = sorted((a for a in counted if a.mellanox), key=lambda a: (a.scalable, a.driver))
-    for index, adapter in enumerate(mellanox):
-        adapter.mellanox_index = index
-    return adapters
-
-
-def _tie_break(adapter: Adapter) -> str:
-    return adapter.verbs.name if adapter.bdf and adapter.verbs else adapter.name
-
-
-def idle_functions(host: Host, adapters: list[Adapter], mellanox_only: bool) -> list[Device]:
-    """Network functions that could have an RDMA device, and have none."""
-    in_use = {adapter.bdf: adapter for adapter in adapters if adapter.bdf and not adapter.scalable}
-    vendor = pci.MELLANOX_VENDOR if mellanox_only else ""
-    idle, unread = pci.functions(host, ("0x02", "0x0c06"), set(in_use), "rdma", vendor)
-    twins: dict[tuple[str, str], str] = {}
-    if not mellanox_only and any(not function.driver for function in idle):
-        twins = {
-            (host.read(f"{a.path}/vendor"), host.read(f"{a.path}/device")): a.driver for a in in_use.values()
-        }
-    modules = ((function, _driver_for(function, mellanox_only, twins)) for function in idle)
-    return [_idle(function, module) for function, module in modules if module] + unread
-
-
-def _driver_for(function: pci.Function, mellanox_only: bool, twins: dict[tuple[str, str], str]) -> str:
-    """Empty for an ordinary NIC, whose missing driver is no business of ours."""
-    if function.vendor == pci.MELLANOX_VENDOR:
-        return _mellanox_driver(function.model)
-    if mellanox_only:
-        return ""
-    if function.vendor == "0x1d0f" and function.model.startswith("0xefa"):
-        return "efa"
-    if function.pci_class.startswith(_INFINIBAND_CLASSES):
-        return function.driver or "its-driver"
-    return twins.get((function.vendor, function.model), "")
-
-
-def _idle(function: pci.Function, module: str) -> Device:
-    device = function.unused("rdma", module)
-    if function.driver == module:
-        load = f"modprobe {module[:4]}_ib" if module in _MELLANOX_DRIVERS else f"modprobe {module}"
-        # An Ethernet NIC is of use without RDMA. These are not.
-        if module == "efa" or (function.pci_class.startswith(_INFINIBAND_CLASSES) and not function.virtual):
-            remedy = f"{load}; dmesg | grep {function.bdf}"
-            device.foreign, device.faults = None, [Problem(function.bdf, "it has no RDMA device", remedy)]
-        else:
-            text = "it has no RDMA device: RDMA is off, or it is the second function of a bond"
-            device.foreign = Problem(function.bdf, text, f"select the bond's RDMA device, or {load}")
-    return device
+    held = {device.name: device for device in grant.asked_for}
+    for entry in host.entries(MAD):
+        if entry not in grant.scan.facts.mad_entries and (owner := held.get(host.read(f"{MAD}/{entry}/ibdev"))):
+            yield in_flux(owner.label, f"{entry} has appeared during this start")

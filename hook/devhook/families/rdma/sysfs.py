@@ -1,0 +1,211 @@
+"""RDMA devices in sysfs. Nodes are paired with devices by each entry's `ibdev` file, never by their numbers."""
+
+from collections.abc import Container
+
+from devhook.errors import Finding, cannot_read
+from devhook.families.rdma import NODES
+from devhook.families.rdma.adapter import (
+    CLASS,
+    MAD,
+    MELLANOX_DRIVERS,
+    MELLANOX_VENDOR,
+    OWN_NODE_CLASSES,
+    VERBS,
+    Adapter,
+    mellanox_driver,
+)
+from devhook.host import Host, pci
+from devhook.host.nodes import sysfs_node, udev_remedy
+from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, in_flux, unreadable
+from devhook.model.device import Device, Node, device_label, outside_cgroup
+
+SHARED_NAMESPACES = "/sys/module/ib_core/parameters/netns_mode"
+
+
+class _Draft:
+    """An adapter whose entries are still being gathered."""
+
+    def __init__(self, host: Host, name: str, parent: str) -> None:
+        self.name, self.parent = name, parent
+        self.bdf, self.function = pci.owner(parent)
+        self.label = device_label(name, self.bdf)
+        self.driver, faults = pci.bound_driver(host, self.function, self.label) if self.bdf else ("", ())
+        self.faults: list[Finding] = list(faults)
+        if not self.driver and (self.bdf or not parent):
+            self.driver = _likely_driver(host, name, self.function)
+        self.scalable = ".sf." in parent[len(self.function) :]
+        self.entries = [f"{parent}/infiniband/{name}"]
+        self.verbs: Node | None = None
+        self.management: list[Node] = []
+        self.netdevs: list[str] = []
+        self.doubt = ""
+        try:
+            if self.bdf:
+                self.netdevs = host.entries(f"{parent}/net")
+            else:
+                self.netdevs = host.read(f"{self.entries[0]}/parent").split()
+        except OSError as error:
+            self.doubt = cannot_read(error)
+
+    def add(self, host: Host, directory: str, entry: str, failure: OSError | None = None) -> None:
+        subsystem, place, is_verbs = directory.rpartition("/")[2], f"{directory}/{entry}", directory == VERBS
+        # After a rebind, the same entry can be another device's.
+        witness = f"{place}/ibdev", self.name
+        node = sysfs_node(host, f"{NODES}/{entry}", place, udev_remedy(subsystem), witness, not is_verbs, is_verbs)
+        if failure:
+            node = node._replace(unreadable=unreadable(node.path, failure))
+        self.entries.append(f"{self.parent}/{subsystem}/{entry}")
+        if is_verbs:
+            self.verbs = node
+        else:
+            self.management.append(node)
+
+    def has(self, role: str) -> bool:
+        return any(node.name.startswith(role) for node in (self.verbs, *self.management) if node)
+
+    def order(self) -> tuple[object, ...]:
+        tie_break = self.verbs.name if self.bdf and self.verbs else self.name
+        return self.scalable, not self.bdf, pci.bus_order(self.bdf), self.parent, tie_break
+
+
+def read_adapters(host: Host, mad: list[str], view: Container[str] | None) -> list[Device]:
+    """`view` names those in the container's network namespace, where that differs from ours."""
+    drafts = {name: _visible(host, name) for name in host.entries(CLASS)}
+    visible = set(drafts)
+    for directory, entries in ((VERBS, host.entries(VERBS)), (MAD, mad)):
+        nameless = [e for e in entries if e != "abi_version" and not _add_entry(host, drafts, directory, e)]
+        for entry in nameless:
+            _add_nameless_entry(host, drafts, directory, entry)
+    _merge_sub_devices(drafts)
+    ordered = sorted(drafts.values(), key=_Draft.order)
+    counted = [draft for draft in ordered if draft.verbs]
+    # enroot's order is that of a glob over /sys/bus/pci/drivers/mlx?_core.
+    mellanox = sorted((d for d in counted if d.driver in MELLANOX_DRIVERS), key=lambda d: (d.scalable, d.driver))
+    indices, mellanox_indices = ({d.name: n for n, d in enumerate(group)} for group in (counted, mellanox))
+    devices = []
+    for draft in ordered:
+        elsewhere = draft.name not in (visible if view is None else view)
+        if elsewhere and draft.name not in visible and _should_be_visible(host, draft):
+            elsewhere = False
+            draft.faults.append(in_flux(draft.label, f"{CLASS} does not list it"))
+        devices.append(_device(host, draft, indices.get(draft.name), mellanox_indices.get(draft.name), elsewhere))
+    return devices
+
+
+def _should_be_visible(host: Host, draft: _Draft) -> bool:
+    return bool(host.stat(draft.entries[0])) or host.read(SHARED_NAMESPACES) == "Y"
+
+
+def _device(host: Host, draft: _Draft, index: int | None, mellanox_index: int | None, elsewhere: bool) -> Device:
+    name, faults, foreign = draft.name, draft.faults, None
+    # umad comes before issm.
+    nodes = sorted(draft.management, key=lambda node: node.name[:4], reverse=True)
+    if draft.verbs:
+        nodes = [draft.verbs, *nodes, *_own_nodes(host, draft)]
+        foreign = outside_cgroup(draft.label, draft.verbs)
+    else:
+        faults.append(BROKEN_DEVICE.finding(draft.label, "it has no verbs node", "modprobe ib_uverbs"))
+    if elsewhere:
+        remedy = f"select another, or move it: rdma dev set {name} netns NAMESPACE"
+        foreign = UNAVAILABLE.finding(draft.label, "it is in another network namespace", remedy)
+    # A BDF means the function itself, not every scalable function on it.
+    own_keys = (name, draft.bdf) if draft.bdf and not draft.scalable else (name,)
+    adapter = Adapter(
+        draft.driver,
+        draft.driver in MELLANOX_DRIVERS,
+        draft.parent,
+        tuple(draft.entries),
+        tuple(draft.netdevs),
+        has_verbs=bool(draft.verbs),
+        scalable=draft.scalable,
+        mellanox_index=mellanox_index,
+        elsewhere=elsewhere,
+    )
+    return Device(
+        "rdma",
+        name,
+        draft.bdf,
+        draft.function,
+        keys=(*own_keys, *draft.netdevs),
+        nodes=tuple(nodes),
+        index=index,
+        faults=tuple(faults),
+        foreign=foreign,
+        doubt=draft.doubt,
+        driver_link=f"{draft.function}/driver" if draft.bdf else "",
+        facts=adapter,
+    )
+
+
+def _own_nodes(host: Host, draft: _Draft) -> list[Node]:
+    if not (subsystem := OWN_NODE_CLASSES.get(draft.driver)):
+        return []
+    node = sysfs_node(host, f"/dev/{draft.name}", f"/sys/class/{subsystem}/{draft.name}", udev_remedy(subsystem))
+    return [node._replace(optional=True, extra=True)] if node.listed or node.unreadable else []
+
+
+def _likely_driver(host: Host, name: str, function: str) -> str:
+    """So that an adapter whose driver link has gone keeps its index."""
+    if f"{name[:4]}_core" in MELLANOX_DRIVERS:
+        return f"{name[:4]}_core"
+    if function and host.read(f"{function}/vendor") == MELLANOX_VENDOR:
+        return mellanox_driver(host.read(f"{function}/device"))
+    return ""
+
+
+def _visible(host: Host, name: str) -> _Draft:
+    path = host.follow(f"{CLASS}/{name}")
+    draft = _Draft(host, name, parent_of(path))
+    try:
+        if not path or not host.stat(path):
+            draft.faults.append(in_flux(draft.label, f"{CLASS}/{name} has gone"))
+    except OSError as error:
+        draft.faults.append(unreadable(draft.label, error))
+    return draft
+
+
+def _add_entry(host: Host, drafts: dict[str, _Draft], directory: str, entry: str) -> bool:
+    try:
+        name = host.read(f"{directory}/{entry}/ibdev")
+    except OSError:
+        return False
+    if name:
+        if name not in drafts:
+            drafts[name] = _Draft(host, name, parent_of(host.follow(f"{directory}/{entry}")))
+        drafts[name].add(host, directory, entry)
+    return bool(name)
+
+
+def _add_nameless_entry(host: Host, drafts: dict[str, _Draft], directory: str, entry: str) -> None:
+    """Where an entry sits says whose it may be, so the other devices keep their indices."""
+    if not (parent := parent_of(host.follow(f"{directory}/{entry}"))):
+        return
+    failure = None
+    try:
+        host.read(f"{directory}/{entry}/ibdev")
+    except OSError as error:
+        failure = error
+    if not failure and _add_entry(host, drafts, directory, entry):
+        return
+    siblings = [draft for draft in drafts.values() if draft.parent == parent]
+    owners = [draft for draft in siblings if not draft.has(entry.rstrip("0123456789"))]
+    if not owners:
+        # A device has one uverbs entry, and a umad entry for each of its ports.
+        owners = [drafts.setdefault(entry, _Draft(host, entry, parent))] if directory == VERBS else siblings
+    for draft in owners:
+        draft.add(host, directory, entry, failure)
+        if not failure:
+            draft.faults.append(in_flux(draft.label, f"{directory}/{entry} names no device"))
+
+
+def _merge_sub_devices(drafts: dict[str, _Draft]) -> None:
+    """A multi-plane adapter manages its ports through an SMI device, which never has verbs."""
+    owners = {draft.parent: draft for draft in drafts.values() if draft.verbs and draft.bdf}
+    for part in [draft for draft in drafts.values() if not draft.verbs and draft.parent in owners]:
+        owners[part.parent].management += part.management
+        owners[part.parent].entries += part.entries
+        del drafts[part.name]
+
+
+def parent_of(entry: str) -> str:
+    return entry.rsplit("/", 2)[0]

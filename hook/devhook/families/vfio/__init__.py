@@ -1,0 +1,50 @@
+"""VFIO: mediated devices, vGPUs on virtual functions, and whole functions bound to a VFIO driver."""
+
+from typing import TYPE_CHECKING
+
+from devhook.families.interface import Family, Setting, Steps
+from devhook.model.grant import GUEST_DEVICE
+
+if TYPE_CHECKING:
+    from devhook.families.reports import Reports
+
+VARIABLE = "VFIO_VISIBLE_DEVICES"
+NODES = "/dev/vfio"
+# A whole function. The other kinds are parts of one.
+PASSTHROUGH = "vfio"
+
+
+def _steps() -> Steps:
+    from devhook.families.vfio import choice, scan
+
+    return Steps(
+        read=scan.read,
+        choose=choice.choose,
+        withholds=choice.withholds,
+        shared_needs=choice.shared_needs,
+        covers=choice.covers,
+        read_details=scan.read_types,
+    )
+
+
+def _reports() -> "Reports":
+    from devhook.families.vfio.reports import REPORTS
+
+    return REPORTS
+
+
+VFIO = Family(
+    name="vfio",
+    noun="VFIO device",
+    variables=(VARIABLE,),
+    kinds={"mdev": "vGPU", "vgpu": "vGPU", PASSTHROUGH: "VFIO"},
+    node_prefixes=(NODES,),
+    steps=_steps,
+    reports=_reports,
+    role=GUEST_DEVICE,
+    settings={"mdev": Setting(True), "passthrough": Setting(False)},
+    takes_all=False,
+    pins_memory=True,
+    node_directory=NODES,
+    cdi_variable=VARIABLE,
+)

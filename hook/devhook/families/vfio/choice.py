@@ -1,0 +1,63 @@
+"""Which VFIO devices a request means, and which of them policy hands out."""
+
+from collections.abc import Sequence
+
+from devhook.errors import Finding
+from devhook.families import defaults
+from devhook.families.covers import cover_directory
+from devhook.families.vfio import NODES, PASSTHROUGH, VFIO
+from devhook.model.checks import BAD_REQUEST
+from devhook.model.device import Device
+from devhook.model.grant import ACCELERATOR, INJECT, VERIFY, Choice, Covers, Edits, Grant, Peers, Scan, Terms
+
+
+def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
+    choice = defaults.choose(scan, terms, peers)
+    if not (terms.selections or peers.referred):
+        return choice
+    remedy = "name each device by UUID or BDF; `devhook list` shows them"
+    refusals = tuple(
+        BAD_REQUEST.finding(str(selection), "`all` never selects VFIO devices", remedy)
+        for selection in terms.selections
+        if selection.all and terms.may_inject
+    )
+    named = {*choice.named, *peers.referred}
+    return choice._replace(
+        mode=INJECT if terms.may_inject else VERIFY,
+        named=tuple(device for device in scan.devices if device in named),
+        implied=(),
+        scope=scan.devices,
+        findings=choice.findings + refusals,
+    )
+
+
+def withholds(device: Device, terms: Terms, peers: Peers) -> Finding | None:
+    if denied := defaults.withholds(device, terms, peers):
+        return denied
+    # A group's node opens every device in the group.
+    for sibling in sorted(terms.deny.intersection(device.facts.siblings)):
+        return terms.withheld(device, f"its IOMMU group also holds {sibling}, which policy denies")
+    for gpu in peers.devices.get(ACCELERATOR, ()):
+        if gpu.bdf in device.keys and not gpu.part_of and terms.denies(gpu):
+            return terms.withheld(device, f"policy denies its parent, {gpu.name}")
+    key, what = ("passthrough", "whole PCI functions") if device.kind == PASSTHROUGH else ("mdev", "mediated devices")
+    if not terms.settings[key]:
+        finding = terms.withheld(device, f"policy does not hand out {what}", f"set vfio.{key} = true")
+        # These keys say what devhook gives, and not what a device plugin may.
+        return finding if terms.surveying or (terms.may_inject and not _given(device, terms)) else None
+    return None
+
+
+def _given(device: Device, terms: Terms) -> bool:
+    asked = bool(terms.selections) or terms.needed
+    return not asked and bool(device.nodes) and terms.target.given.presents(device.nodes[0])
+
+
+def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:
+    nodes = scan.shared if any(len(device.nodes) > 1 for device in devices) else scan.shared[:1]
+    return Edits(tuple((VFIO.every_device, node) for node in nodes if devices))
+
+
+def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
+    nodes = [*grant.scan.shared[:1], *(node for device in grant.scan.devices for node in device.nodes)]
+    return cover_directory(grant, NODES, nodes, (), grant.scan.facts), ()

@@ -40,6 +40,16 @@ class Shown(NamedTuple):
     missing_from: str = ""
 
 
+class Meter(NamedTuple):
+    """What `metrics` knows beside the devices."""
+
+    holders: Sequence[Holder]
+    owner_of: Callable[[int], Holder | None]
+    idle_watts: float | None
+    # Takes the milliwatts of the devices that are idle now, and returns the lowest ever seen of each.
+    lowest_idle: Callable[[dict[str, int]], dict[str, int]]
+
+
 class Reports(NamedTuple):
     # For `list`: a device's further fields, from its details; their schemas; and how they are printed.
     describe: Callable[[Device, Any], Json] = lambda device, details: {}
@@ -49,7 +59,8 @@ class Reports(NamedTuple):
     # Tables and paragraphs to print after its devices.
     postscript: Callable[[list[Json]], Iterable[str | list[Sequence[str]]]] = lambda rows: ()
 
-    # For `doctor`: checks of the host as a whole, which get a grant that holds every device.
+    # For `doctor`: checks of the host as a whole, and what is read for them. The grant holds every device.
+    read_surroundings: Callable[[Host, Grant], Any] = lambda host, grant: None
     host_checks: tuple[Callable[[Grant, Peers], Iterable[Finding]], ...] = ()
     # Raises BadInput for a setting that names a file which is not what it should be.
     check_settings: Callable[[Host, Terms], None] = lambda host, terms: None
@@ -59,7 +70,7 @@ class Reports(NamedTuple):
 
     # For `metrics`: each gauge's help, by its name, and their samples.
     gauges: Mapping[str, str] = {}
-    samples: Callable[[Grant, Sequence[Holder], Any], Iterable[Sample]] = lambda grant, holders, meter: ()
+    samples: Callable[[Grant, Meter], Iterable[Sample]] = lambda grant, meter: ()
 
     # For `snapshot`: variables that make it read all that it ever would; the schema of each topic that it
     # asks a host about; a file's text, less what identifies the machine; and whether to keep an entry of a

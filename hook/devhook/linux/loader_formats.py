@@ -5,6 +5,8 @@ import struct
 import sys
 
 MACHINE = os.uname().machine
+
+TRIPLETS = ("x86_64-linux-gnu", "aarch64-linux-gnu", "powerpc64le-linux-gnu")
 # ELF's number for the machine, and ldconfig's flags for its libraries. An unlisted machine accepts any.
 _ELF_MACHINE, _CACHE_FLAGS = {
     "x86_64": (62, 0x303),

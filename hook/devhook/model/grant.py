@@ -162,6 +162,8 @@ class Grant(NamedTuple):
     gaps: Mapping[str, Finding] | None = None
     # What the family read of the image, or None.
     image: Any = None
+    # What it read for the checks of the host as a whole, or None.
+    surroundings: Any = None
 
     @property
     def asked_for(self) -> tuple[Device, ...]:

@@ -1,17 +1,14 @@
 """The NVIDIA driver's libraries and programs on the host."""
 
-from __future__ import annotations
-
 import stat
+from collections.abc import Callable
+from typing import TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
+from devhook.host import Host
+from devhook.linux.loader_formats import TRIPLETS
+from devhook.model.device import HostFile
 
-    from devhook.host import Host
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 LIBRARIES = {
     "compute": (
@@ -36,22 +33,12 @@ PROGRAMS = {
     "compute": ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server"),
     "utility": ("nvidia-smi", "nvidia-debugdump", "nvidia-persistenced"),
 }
-TRIPLETS = ("x86_64-linux-gnu", "aarch64-linux-gnu", "powerpc64le-linux-gnu")
 
 _32_BIT = ("/i386", "/i686", "/lib32/", "/libx32/", "/32/")
 # Names that programs ask for even where the host has no link by that name.
 _ALWAYS = {"libcuda": ("libcuda.so.1", "libcuda.so"), "libnvidia-opticalflow": ("libnvidia-opticalflow.so",)}
 # The one library whose file is not named after the driver's version.
 _UNVERSIONED = {"libnvidia-nvvm70": "4"}
-
-
-class DriverFile:
-    """A host file, and the names under which the container must find it."""
-
-    def __init__(self, source: str, names: list[str], is_program: bool = False) -> None:
-        self.source = source
-        self.names = names
-        self.is_program = is_program
 
 
 class Driver:
@@ -94,7 +81,7 @@ class Driver:
             self.errors.append(error)
             return None
 
-    def library(self, stem: str) -> DriverFile | None:
+    def library(self, stem: str) -> HostFile | None:
         """The build of a library that matches the loaded driver."""
         name = f"{stem}.so.{_UNVERSIONED.get(stem, self.version)}"
         for directory in self.directories:
@@ -104,7 +91,7 @@ class Driver:
                 links = [f"{stem}.so.{digit}" for digit in range(1, 10)]
                 sonames = [link for link in links if self._leads_to(f"{directory}/{link}", source)]
                 names = [name, *(sonames or [f"{stem}.so.1"]), *_ALWAYS.get(stem, ())]
-                return DriverFile(source, list(dict.fromkeys(names)))
+                return HostFile(source, tuple(dict.fromkeys(names)))
         return None
 
     def other_versions(self, stem: str) -> list[str]:
@@ -112,11 +99,11 @@ class Driver:
         versions = (name.removeprefix(f"{stem}.so.") for name in names if name.startswith(f"{stem}.so."))
         return sorted(set(filter(_is_version, versions)))
 
-    def program(self, name: str) -> DriverFile | None:
+    def program(self, name: str) -> HostFile | None:
         for directory in ("/usr/bin", "/usr/local/bin", "/bin"):
             path = f"{self.root}{directory}/{name}"
             if self._is_file(path):
-                return DriverFile(self.host.realpath(path), [name], is_program=True)
+                return HostFile(self.host.realpath(path), (name,), is_program=True)
         return None
 
     def _is_file(self, path: str) -> bool:

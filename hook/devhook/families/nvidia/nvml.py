@@ -1,22 +1,21 @@
 """Questions to NVML, asked in a child process, because a sick GPU can hang its caller for good."""
 
-from __future__ import annotations
-
 import ctypes
 import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
 
 from devhook.errors import explain
 from devhook.linux.child import run_in_child
-from devhook.request import normal_bdf
+from devhook.model import Json
+from devhook.model.selection import normal_bdf
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any
-
-    from devhook.schemas import Json
-
-TIME_LIMIT = 10
+# Power is a reading of this moment, so only recent samples say who drew it.
+WINDOW_SECONDS = 5
+# The second is well inside the 10 s after which Prometheus gives up on the whole scrape.
+TIME_LIMIT, SCRAPE_TIME_LIMIT = 10, 5
 
 
 def ask(library: str, question: Callable[[Any], list[Json]], time_limit: float = TIME_LIMIT) -> Json:
@@ -34,7 +33,7 @@ def ask(library: str, question: Callable[[Any], list[Json]], time_limit: float =
         try:
             ctypes.CDLL(library)
         except OSError as error:
-            # The bundle wraps the loader's reason in a guess of its own.
+            # The packaged build wraps the loader's reason in a guess of its own.
             return {"error": f"NVML does not load: {error.__cause__ or error}"}
         try:
             pynvml.nvmlInit()
@@ -57,11 +56,24 @@ def each_gpu(nvml: Any) -> Iterator[tuple[Any, Json]]:
         except nvml.NVMLError:
             continue  # One lost GPU must not take the others with it.
         mig = {"mig_mode": _in_mig_mode(nvml, handle), "migs": list(_migs(nvml, handle))}
-        yield handle, {"index": index, "bdf": bdf, "uuid": uuid, **mig}
+        yield handle, {"index": index, "bdf": bdf, "uuid": uuid, "fabric": _fabric(nvml, handle), **mig}
 
 
 def identities(nvml: Any) -> list[Json]:
     return [gpu for _, gpu in each_gpu(nvml)]
+
+
+def _fabric(nvml: Any, gpu: Any) -> str:
+    """How far its registration with the NVLink fabric has come. Empty before Hopper, and with no fabric."""
+    info = nvml.c_nvmlGpuFabricInfo_t()
+    try:
+        nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
+    except (nvml.NVMLError, TypeError):  # The second is an older binding's.
+        return ""
+    if info.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED:
+        return "failed" if info.status else "ready"
+    states = {nvml.NVML_GPU_FABRIC_STATE_NOT_STARTED: "not started", nvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS: "in progress"}
+    return states.get(info.state, "")
 
 
 def _in_mig_mode(nvml: Any, gpu: Any) -> bool:
@@ -88,3 +100,35 @@ def _migs(nvml: Any, gpu: Any) -> Iterator[Json]:
             "gi": nvml.nvmlDeviceGetGpuInstanceId(handle),
             "ci": nvml.nvmlDeviceGetComputeInstanceId(handle),
         }
+
+
+def readings(nvml: Any) -> list[Json]:
+    """Each GPU's power, and its processes' use and memory. What NVML will not give is None."""
+
+    def maybe(function: Any, *arguments: object) -> Any:
+        with suppress(nvml.NVMLError):
+            return function(*arguments)
+        return None
+
+    gpus = []
+    for handle, gpu in each_gpu(nvml):
+        listings = (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses)
+        compute, graphics = (maybe(listing, handle) for listing in listings)
+        memory = None if compute is None else {p.pid: p.usedGpuMemory for p in (*(graphics or ()), *compute)}
+        use, reason = None, "mig"
+        if not gpu["mig_mode"]:
+            use, reason = _utilisation(nvml, handle)
+        milliwatts = maybe(nvml.nvmlDeviceGetPowerUsage, handle)
+        gpus.append({**gpu, "milliwatts": milliwatts, "memory": memory, "use": use, "no_samples": reason})
+    return gpus
+
+
+def _utilisation(nvml: Any, handle: Any) -> tuple[dict[int, int] | None, str]:
+    try:
+        samples = nvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - WINDOW_SECONDS) * 1e6))
+    except nvml.NVMLError as error:
+        # NOT_FOUND is an answer: no process has been active.
+        return ({}, "") if error.value == nvml.NVML_ERROR_NOT_FOUND else (None, "no_samples")
+    return {
+        s.pid: s.smUtil for s in sorted(samples, key=lambda s: s.timeStamp) if s.pid and s.smUtil <= 100
+    }, ""

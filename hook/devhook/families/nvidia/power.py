@@ -1,27 +1,26 @@
-"""Each container's estimated share of a GPU's power. NVML measures power only for the whole device."""
+"""GPU metrics, and each container's estimated share of a GPU's power, which NVML measures only as a whole."""
 
-from __future__ import annotations
-
-import json
-import time
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from devhook.files import write_atomically
-from devhook.linux import process
-from devhook.nvml import each_gpu
-from devhook.records import FORMAT, own_directory
-from devhook.records.stores import read_records
-from devhook.schemas.stored import IDLE
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
+from devhook.families.nvidia.choice import whole_gpus
+from devhook.families.reports import Meter, Sample
+from devhook.model import Json
+from devhook.model.grant import METRICS, Grant
+from devhook.model.holder import Holder
 
 Owner = TypeVar("Owner", bound=Hashable)
-# Power is a reading of this moment, so only recent samples say who drew it.
-WINDOW_SECONDS = 5
+
+GAUGES = {
+    "gpu_power_watts": "The whole GPU's power, as NVML measures it.",
+    "gpu_idle_power_estimate_watts": "Estimate: the part of the GPU's power that it draws when idle.",
+    "gpu_unattributed_power_estimate_watts": "Estimate: power above idle, of no known container.",
+    "gpu_estimate_unavailable": "1 where a GPU has no power estimate, with the reason.",
+    "container_gpu_power_estimate_watts": "Estimate: the container's share of power above idle.",
+    "container_gpu_utilization_ratio": "The share of time in which the container used the GPU's SMs.",
+    "container_gpu_memory_bytes": "GPU memory that the container's processes use.",
+}
 
 
 @dataclass(frozen=True)
@@ -39,50 +38,48 @@ def split_power(watts: float, idle: float, use: Mapping[Owner, float], others_us
     return Split(idle, shares, (watts - idle) * (others_use / total if total else 1))
 
 
-def readings(nvml: Any) -> list[Json]:
-    """Each GPU's power, and its processes' use and memory. What NVML will not give is None."""
-
-    def maybe(function: Any, *arguments: object) -> Any:
-        with suppress(nvml.NVMLError):
-            return function(*arguments)
-        return None
-
-    gpus = []
-    for handle, gpu in each_gpu(nvml):
-        listings = (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses)
-        compute, graphics = (maybe(listing, handle) for listing in listings)
-        memory = None if compute is None else {p.pid: p.usedGpuMemory for p in (*(graphics or ()), *compute)}
-        use, reason = None, "mig"
-        if not gpu["mig_mode"]:
-            use, reason = _utilisation(nvml, handle)
-        milliwatts = maybe(nvml.nvmlDeviceGetPowerUsage, handle)
-        gpus.append({**gpu, "milliwatts": milliwatts, "memory": memory, "use": use, "no_samples": reason})
-    return gpus
-
-
-def _utilisation(nvml: Any, handle: Any) -> tuple[dict[int, int] | None, str]:
-    try:
-        samples = nvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - WINDOW_SECONDS) * 1e6))
-    except nvml.NVMLError as error:
-        # NOT_FOUND is an answer: no process has been active.
-        return ({}, "") if error.value == nvml.NVML_ERROR_NOT_FOUND else (None, "no_samples")
-    return {
-        s.pid: s.smUtil for s in sorted(samples, key=lambda s: s.timeStamp) if s.pid and s.smUtil <= 100
-    }, ""
-
-
-def learn_idle(gpus: list[Json]) -> dict[str, int]:
-    """The lowest milliwatts that each GPU has drawn with no process on it, kept between runs."""
-    known: dict[str, int] = {}
-    for record in read_records(process.real_uid(), "idle", IDLE):
-        known |= record["milliwatts"]
-    lowest = dict(known)
+def samples(grant: Grant, meter: Meter) -> Iterator[Sample]:
+    gpus = whole_gpus(grant.scan)
+    answer = grant.scan.facts.nvml if gpus and grant.terms.purpose == METRICS else {}
+    by_bdf = {reading["bdf"]: reading for reading in answer.get("gpus", ())}
+    for bdf in by_bdf.keys() & {gpu.bdf for gpu in gpus if gpu.facts.serves_vgpus}:
+        # A guest's work is no process on the host, so a busy GPU would look idle.
+        by_bdf[bdf] = {**by_bdf[bdf], "memory": None, "use": None, "no_samples": "vgpu"}
+    unused = (r for r in by_bdf.values() if r["milliwatts"] and r["memory"] == {} and not r["use"])
+    lowest = meter.lowest_idle({reading["uuid"]: reading["milliwatts"] for reading in unused})
     for gpu in gpus:
-        drawn: int = gpu["milliwatts"] or 0
-        if drawn and gpu["memory"] == {} and not gpu["use"]:
-            lowest[gpu["uuid"]] = min(drawn, known.get(gpu["uuid"], drawn))
-    if lowest != known:
-        with suppress(OSError):
-            text = json.dumps({"format": FORMAT, "milliwatts": lowest})
-            write_atomically(f"{own_directory('idle')}/power.json", text, 0o600)
-    return lowest
+        labels = {"gpu": "" if gpu.index is None else str(gpu.index), "UUID": gpu.facts.uuid, "device": gpu.name}
+        if reading := by_bdf.get(gpu.bdf):
+            idle = meter.idle_watts
+            if idle is None and reading["uuid"] in lowest:
+                idle = lowest[reading["uuid"]] / 1000
+            yield from _usage(labels, reading, meter, idle)
+        else:
+            yield "gpu_estimate_unavailable", {**labels, "reason": "gpu_lost" if "gpus" in answer else "no_nvml"}, 1
+
+
+def _usage(labels: dict[str, str], reading: Json, meter: Meter, idle: float | None) -> Iterator[Sample]:
+    memory, use = reading["memory"], reading["use"]
+    owners = {pid: meter.owner_of(pid) for pid in {*(memory or ()), *(use or ())}}
+    used: dict[Holder, float] = {}
+    for holder in meter.holders:
+        own = [pid for pid, owner in owners.items() if owner == holder]
+        if not own and all(bdf != reading["bdf"] for *_, bdf in holder.devices):
+            continue
+        series = labels | holder.metric_labels()
+        if memory is not None and None not in (sizes := [memory.get(pid, 0) for pid in own]):
+            yield "container_gpu_memory_bytes", series, sum(sizes)
+        if use is not None:
+            used[holder] = sum(use.get(pid, 0) for pid in own)
+            yield "container_gpu_utilization_ratio", series, used[holder] / 100
+    if reading["milliwatts"] is not None:
+        yield "gpu_power_watts", labels, reading["milliwatts"] / 1000
+    if reading["milliwatts"] is None or use is None or idle is None:
+        reason = reading["no_samples"] or ("no_power_reading" if reading["milliwatts"] is None else "idle_unknown")
+        yield "gpu_estimate_unavailable", {**labels, "reason": reason}, 1
+        return
+    split = split_power(reading["milliwatts"] / 1000, idle, used, sum(use.values()) - sum(used.values()))
+    yield "gpu_idle_power_estimate_watts", labels, split.idle
+    yield "gpu_unattributed_power_estimate_watts", labels, split.unattributed
+    for holder, watts in split.shares.items():
+        yield "container_gpu_power_estimate_watts", labels | holder.metric_labels(), watts

@@ -1,171 +1,122 @@
-"""What a GPU needs beside its own node: control nodes, switches and the driver's files."""
+"""Read what a GPU needs beside its own node: control nodes, switches and the driver's files."""
 
-from __future__ import annotations
+from collections.abc import Iterator
 
-from devhook.errors import BadInput, cannot_read, shorten
-from devhook.inventory import driver, nvidia, toolkit
-from devhook.inventory.model import Node
-from devhook.inventory.nvidia import made_node, major
+from devhook.errors import NOTE, REFUSE, Finding, cannot_read, shorten
+from devhook.families.nvidia import DRIVER_FILES, GPU_SET_UP, NVIDIA, driver
+from devhook.families.nvidia.gpus import Gpu
+from devhook.families.nvidia.nodes import MAJOR, Nodes
+from devhook.families.nvidia.request import IMEX_VARIABLE, Wishes
+from devhook.host import Host
+from devhook.host.nodes import character_major, read_node, sysfs_node, udev_remedy
+from devhook.model.checks import unreadable
+from devhook.model.device import HostFile, Node
+from devhook.model.grant import INJECT, OBSERVE, Edits, Terms
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.host import Host
-    from devhook.plan.planning import Planning
-
-CAPABILITIES = ("compute", "compat32", "display", "graphics", "ngx", "utility", "video")
-
-_SUBJECT = "every GPU"
-_MAX_IMEX_CHANNEL = 2**20 - 1
-
-
-def _capabilities(planning: Planning) -> tuple[set[str], set[str]]:
-    """As written, and with `all` spelled out."""
-    written = {word.lower() for word in planning.request.words("NVIDIA_DRIVER_CAPABILITIES")}
-    wanted = set(CAPABILITIES) if "all" in written else written or set(planning.target.default_capabilities)
-    try:
-        supported = planning.inventory.toolkit_limits().capabilities
-    except (OSError, BadInput):
-        supported = None  # That has already refused a start that injects.
-    return written, wanted if supported is None else wanted & supported
+# Each variable that can be `enabled`, with its driver's name in /proc/devices and the way to load that.
+SWITCHES = {
+    "NVIDIA_GDRCOPY": ("gdrdrv", "systemctl start gdrdrv"),
+    "NVIDIA_GDS": ("nvidia-fs", "modprobe nvidia_fs"),
+    "NVIDIA_NVSWITCH": ("nvidia-nvswitch", "modprobe nvidia"),
+}
+NVSWITCHES = "/proc/driver/nvidia-nvswitch/devices"
 
 
-def essential_nodes(planning: Planning) -> list[Node]:
-    host = planning.host
-    nodes = [made_node(host, "/dev/nvidiactl", f"{nvidia.MAJOR}:255", "-c", "255")]
-    if "compute" in _capabilities(planning)[1]:
-        nodes.append(_uvm_node(host, "/dev/nvidia-uvm", 0))
-    return nodes
+def read_support(nodes: Nodes, terms: Terms, wishes: Wishes, mode: str) -> Edits:
+    """What any request for GPUs gets, even `none`."""
+    found = [(NVIDIA.every_device, node) for node in _control_nodes(nodes, wishes, mode)]
+    if mode != OBSERVE:
+        found += [(IMEX_VARIABLE, node) for node in _imex_nodes(nodes.host, wishes)]
+    if mode != INJECT:
+        return Edits(tuple(found))
+    for role in wishes.mig_roles:
+        found.append((f"NVIDIA_MIG_{role.upper()}_DEVICES", nodes.capability(f"mig/{role}")))
+    files = Edits()
+    if terms.settings["libraries"] and terms.settings["mode"] != "verify":
+        files = _read_files(driver.Driver(nodes.host, terms.settings["driver_root"]), wishes)
+    return Edits(tuple(found), files.files, (*wishes.findings, *files.findings, *_unchecked(terms)))
 
 
-def _uvm_node(host: Host, path: str, minor: int) -> Node:
-    node = made_node(host, path, f"{major(host, 'nvidia-uvm')}:{minor}", "-u", "-c", "0")
-    node.witness = "/proc/devices", f"{node.major} nvidia-uvm"
-    return node
-
-
-def add_support(planning: Planning, gpus: list[nvidia.Gpu]) -> None:
-    host = planning.host
-    written, capabilities = _capabilities(planning)
-    if unknown := sorted(written - {"all", *CAPABILITIES}):
-        text = f"unknown capability {shorten(', '.join(unknown))}"
-        planning.refuse("NVIDIA_DRIVER_CAPABILITIES", text, f"some of: all, {', '.join(CAPABILITIES)}")
-    elif barred := sorted(written - capabilities - {"all"}):
-        text = f"NVIDIA's config.toml leaves {', '.join(barred)} out of {toolkit.CAPABILITIES}"
-        planning.refuse("NVIDIA_DRIVER_CAPABILITIES", text, "ask for fewer, or ask the admin to add them")
-    nodes = essential_nodes(planning)
-    if "compute" in capabilities:
-        nodes.append(_uvm_node(host, "/dev/nvidia-uvm-tools", 1))
-    if "display" in capabilities:
-        modeset = made_node(host, "/dev/nvidia-modeset", f"{nvidia.MAJOR}:254", "-m")
+def _control_nodes(nodes: Nodes, wishes: Wishes, mode: str) -> Iterator[Node]:
+    yield nodes.made("/dev/nvidiactl", f"{MAJOR}:255", "-c", "255")
+    computes, injecting = "compute" in wishes.capabilities, mode == INJECT
+    if computes or not injecting:
+        # Where another tool gives an optional node, it is checked.
+        yield nodes.uvm("/dev/nvidia-uvm", 0)._replace(optional=not computes)
+        yield nodes.uvm("/dev/nvidia-uvm-tools", 1)._replace(optional=not injecting)
+    if "display" in wishes.capabilities:
+        modeset = nodes.made("/dev/nvidia-modeset", f"{MAJOR}:254", "-m")
         # A headless host's driver has no modeset module, and `all` means all that there is.
-        if "display" in written or not modeset.absent:
-            nodes.append(modeset)
-    planning.add_nodes(_SUBJECT, nodes)
-    if capabilities & {"display", "graphics"}:
-        for gpu in gpus:
-            planning.add_nodes(gpu.label, gpu.drm_nodes(host))
-    if gpus:
-        _add_switches(planning)
-    _add_imex_channels(planning)
-    _add_mig_management(planning)
-    if planning.policy.libraries and planning.policy.nvidia_mode != "verify":
-        _add_files(planning, capabilities)
-    _warn_of_toolkit_features(planning, capabilities)
+        if "display" in wishes.written or not modeset.absent:
+            yield modeset._replace(extra=True, optional=not injecting and "display" not in wishes.written)
 
 
-def _add_switches(planning: Planning) -> None:
-    host, env = planning.host, planning.request.env
-    if env.get("NVIDIA_GDRCOPY") == "enabled":
-        node = Node(host, "/dev/gdrdrv", f"{major(host, 'gdrdrv')}:0", "systemctl start gdrdrv")
-        planning.add_nodes("NVIDIA_GDRCOPY", [node])
-    if env.get("NVIDIA_GDS") == "enabled":
-        number = major(host, "nvidia-fs")
-        nodes = [
-            Node(host, f"/dev/nvidia-fs{minor}", f"{number}:{minor}", "modprobe nvidia_fs")
-            for minor in _minors(host, "nvidia-fs") or ["0"]
-        ]
-        planning.add_nodes("NVIDIA_GDS", nodes)
-    if env.get("NVIDIA_NVSWITCH") == "enabled":
-        number = major(host, "nvidia-nvswitch")
-        count = len(host.entries("/proc/driver/nvidia-nvswitch/devices"))
-        minors = {"ctl": "255"} | {n: n for n in [*map(str, range(count)), *_minors(host, "nvidia-nvswitch")]}
-        nodes = [
-            made_node(host, f"/dev/nvidia-nvswitch{suffix}", f"{number}:{minor}", "-s", "-c", minor)
-            for suffix, minor in minors.items()
-        ]
-        planning.add_nodes("NVIDIA_NVSWITCH", nodes)
-
-
-def _minors(host: Host, prefix: str) -> list[str]:
-    suffixes = (name.removeprefix(prefix) for name in host.entries("/dev") if name.startswith(prefix))
-    return [suffix for suffix in suffixes if suffix.isdecimal()]
-
-
-def _add_imex_channels(planning: Planning) -> None:
-    variable, host = "NVIDIA_IMEX_CHANNELS", planning.host
-    words = _accepted_channels(planning, variable)
-    number = major(host, "nvidia-caps-imex-channels") if words else ""
-    for word in words:
-        if not (word.isdecimal() and len(word) < 8 and int(word) <= _MAX_IMEX_CHANNEL):
-            planning.refuse(
-                variable, f"{shorten(word)!r} is not a channel", f"a number up to {_MAX_IMEX_CHANNEL}"
-            )
-            continue
+def _imex_nodes(host: Host, wishes: Wishes) -> Iterator[Node]:
+    major = character_major(host, "nvidia-caps-imex-channels") if wishes.imex_channels else ""
+    for channel in wishes.imex_channels:
         # A channel separates one tenant's memory from another's, so only the admin makes one.
-        path = f"/dev/nvidia-caps-imex-channels/channel{int(word)}"
-        remedy = f"as the admin: nvidia-modprobe -i {int(word)}:1"
-        planning.add_nodes(variable, [Node(host, path, f"{number}:{int(word)}", remedy)])
+        path = f"/dev/nvidia-caps-imex-channels/channel{channel}"
+        remedy = f"as the admin: mknod -m 666 {path} c {major or 'MAJOR'} {channel}"
+        yield read_node(host, path, f"{major}:{channel}", remedy)._replace(extra=True)
 
 
-def _accepted_channels(planning: Planning, variable: str) -> list[str]:
-    limits, target = planning.inventory.toolkit_limits(), planning.target
-    mounted = [name.removeprefix("imex/") for name in target.mounted_gpu_ids if name.startswith("imex/")]
-    if mounted and limits.mounts_accepted and not limits.imex_ignored:
-        return mounted
-    # In the toolkit too, a bare `all` gives no channel.
-    words = [word for word in planning.request.words(variable) if word.lower() not in ("all", "none", "void")]
-    if words and (limits.imex_ignored or not (limits.variables_accepted or target.sys_admin)):
-        setting = f"{toolkit.IGNORE_IMEX} = true" if limits.imex_ignored else f"{toolkit.VARIABLES} = false"
-        planning.plan.warnings.append(f"{variable} is ignored: NVIDIA's config.toml sets {setting}")
-        return []
-    return words
+def read_switches(nodes: Nodes, terms: Terms) -> Edits:
+    found, findings = [], []
+    for variable, (name, load) in SWITCHES.items():
+        if terms.env.get(variable) != "enabled":
+            continue
+        if major := character_major(nodes.host, name):
+            found += [(variable, node._replace(extra=True)) for node in _switch_nodes(nodes, name, major, load)]
+        else:
+            # Some device plugins set these for every pod, and the toolkit passes over them.
+            findings.append(GPU_SET_UP.finding(variable, f"this host has no {name} driver, so it gives nothing", load))
+    return Edits(tuple(found), findings=tuple(findings))
 
 
-def _add_mig_management(planning: Planning) -> None:
-    for role in ("config", "monitor"):
-        variable = f"NVIDIA_MIG_{role.upper()}_DEVICES"
-        words = [word.lower() for word in planning.request.words(variable)]
-        if words and (words != ["all"] or not planning.target.sys_admin):
-            planning.refuse(
-                variable, "it takes only `all`, and only with CAP_SYS_ADMIN", "--cap-add SYS_ADMIN"
-            )
-        elif words:
-            planning.add_nodes(variable, [nvidia.cap_node(planning.host, f"mig/{role}")])
+def _switch_nodes(nodes: Nodes, name: str, major: str, load: str) -> list[Node]:
+    host = nodes.host
+    if name == "gdrdrv":
+        return [read_node(host, "/dev/gdrdrv", f"{major}:0", load)]
+    suffixes = (entry.removeprefix(name) for entry in host.entries("/dev") if entry.startswith(name))
+    present = list(filter(str.isdecimal, suffixes))
+    if name == "nvidia-fs":
+        return [read_node(host, f"/dev/{name}{minor}", f"{major}:{minor}", load) for minor in present or ["0"]]
+    minors = {"ctl": "255"} | {n: n for n in [*map(str, range(len(host.entries(NVSWITCHES)))), *present]}
+    return [nodes.made(f"/dev/{name}{end}", f"{major}:{minor}", "-s", "-c", minor) for end, minor in minors.items()]
 
 
-def _add_files(planning: Planning, capabilities: set[str]) -> None:
-    installed = planning.inventory.driver()
-    for capability in sorted(capabilities & driver.LIBRARIES.keys()):
+def read_drm(host: Host, gpu: Gpu, label: str) -> Edits:
+    try:
+        names = [name for name in host.entries(f"{gpu.path}/drm") if name.startswith(("card", "renderD"))]
+    except OSError as error:
+        return Edits(findings=(unreadable(label, error),))
+    found = (sysfs_node(host, f"/dev/dri/{n}", f"{gpu.path}/drm/{n}", udev_remedy("drm"), optional=True) for n in names)
+    return Edits(tuple((label, node) for node in found))
+
+
+def _read_files(installed: driver.Driver, wishes: Wishes) -> Edits:
+    files: list[HostFile] = []
+    findings = []
+    for capability in sorted(wishes.capabilities & driver.LIBRARIES.keys()):
         main, *_ = stems = driver.LIBRARIES[capability]
         libraries = [installed.library(stem) for stem in stems]
-        programs = [installed.program(name) for name in driver.PROGRAMS.get(capability, ())]
-        planning.plan.files += filter(None, libraries + programs)
+        files += filter(None, libraries + [installed.program(name) for name in driver.PROGRAMS.get(capability, ())])
         if libraries[0] is None:
             others = installed.other_versions(main)
             found = f"is version {', '.join(others)}" if others else "is not installed on the host"
             text = f"{main} {found}, and the loaded driver is {installed.version or 'of no known version'}"
             text += "".join(f"; {cannot_read(error)}" for error in installed.errors[:3])
             remedy = "install that driver's libraries, reboot after an upgrade, or set nvidia.driver_root"
-            planning.by_policy("refuse" if capability == "compute" else "warn", _SUBJECT, text, remedy)
+            level = REFUSE if capability == "compute" else ""
+            findings.append(DRIVER_FILES.finding(NVIDIA.every_device, text, remedy, level))
+    if unserved := sorted(wishes.capabilities - driver.LIBRARIES.keys()):
+        text = f"the libraries for {', '.join(unserved)} come only with NVIDIA's toolkit"
+        findings.append(DRIVER_FILES.finding(NVIDIA.every_device, text))
+    return Edits(files=tuple(files), findings=tuple(findings))
 
 
-def _warn_of_toolkit_features(planning: Planning, capabilities: set[str]) -> None:
-    env = planning.request.env
-    unserved = sorted(capabilities - driver.LIBRARIES.keys()) if planning.policy.libraries else []
-    if unserved:
-        planning.plan.warnings.append(
-            f"the libraries for {', '.join(unserved)} come only with NVIDIA's toolkit"
-        )
-    constraints = sorted(name for name in env if name.startswith("NVIDIA_REQUIRE_"))
-    if constraints and env.get("NVIDIA_DISABLE_REQUIRE", "").lower() not in ("1", "t", "true"):
-        planning.plan.warnings.append(f"only NVIDIA's toolkit checks {shorten(', '.join(constraints))}")
+def _unchecked(terms: Terms) -> Iterator[Finding]:
+    """Every CUDA image has such a variable, so this is no warning."""
+    constraints = sorted(name for name in terms.env if name.startswith("NVIDIA_REQUIRE_"))
+    if constraints and terms.env.get("NVIDIA_DISABLE_REQUIRE", "").lower() not in ("1", "t", "true"):
+        yield DRIVER_FILES.finding(shorten(", ".join(constraints)), "only NVIDIA's toolkit checks this", level=NOTE)

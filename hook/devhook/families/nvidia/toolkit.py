@@ -1,12 +1,10 @@
 """The limits that NVIDIA's container toolkit puts on requests, which hold for devhook too."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from devhook.errors import BadInput
 from devhook.host import Host
-from devhook.request import split_list
+from devhook.model.selection import split_list
 
 # The second is the GPU Operator's.
 CONFIGS = (
@@ -31,6 +29,9 @@ class Limits(NamedTuple):
     swarm_variables: tuple[str, ...]
 
 
+NO_LIMITS = Limits(True, False, False, None, ())
+
+
 def read_limits(host: Host) -> Limits:
     configs = [settings(host.read(path), path) for path in CONFIGS]
     lists = [frozenset(split_list(config[CAPABILITIES])) for config in configs if CAPABILITIES in config]
@@ -48,13 +49,12 @@ def settings(text: str, path: str) -> dict[str, Any]:
     """Those that limit requests, by dotted key."""
     if not text:
         return {}
-    import tomllib
+    from devhook.formats.documents import parse_toml
 
-    try:
-        config = tomllib.loads(text.removeprefix("\ufeff"))
-        config |= {f"features.{key}": value for key, value in config.get("features", {}).items()}
-    except (ValueError, AttributeError, RecursionError) as error:
-        raise BadInput(f"{path}: not valid TOML: {error}") from None
+    config = parse_toml(text.removeprefix("\ufeff"), path)
+    if not isinstance(features := config.get("features", {}), dict):
+        raise BadInput(f"{path}: features: expected a table")
+    config |= {f"features.{key}": value for key, value in features.items()}
     for key, kind in _TYPES.items():
         if key in config and not isinstance(config[key], kind):
             raise BadInput(f"{path}: {key}: expected {'true or false' if kind is bool else 'a string'}")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from devhook.errors import Finding
 from devhook.families.rdma import NODES, RDMA, RDMA_SET_UP, RDMA_VARIABLE
@@ -18,7 +18,7 @@ from devhook.families.rdma.choice import missing_adapters, needs
 from devhook.families.rdma.links import Link
 from devhook.families.rdma.scan import NVLINK_MARK, connection_manager
 from devhook.families.rdma.sysfs import parent_of
-from devhook.families.reports import Reports, Sample, Shown, Table, narrow_link, numbered_nodes
+from devhook.families.reports import Meter, Reports, Sample, Shown, Table, narrow_link, numbered_nodes
 from devhook.formats.schema import COUNT, FLAG, TEXT, array, nullable, whole
 from devhook.host import Host, pci
 from devhook.host.nodes import read_node
@@ -26,7 +26,6 @@ from devhook.host.topology import read_topology
 from devhook.model import Json
 from devhook.model.device import Device
 from devhook.model.grant import Grant, Peers, Terms
-from devhook.model.holder import Holder
 
 
 def _describe(device: Device, link: Link | None) -> Json:
@@ -112,7 +111,7 @@ def _read_shown(host: Host) -> Iterator[Shown]:
             yield shown._replace(missing_from=CLASS)
 
 
-def _samples(grant: Grant, holders: Sequence[Holder], meter: object) -> Iterator[Sample]:
+def _samples(grant: Grant, meter: Meter) -> Iterator[Sample]:
     for device in grant.scan.devices:
         for port in grant.details.get(device.name, Link()).ports:
             yield "rdma_port_active", {"device": device.name, "bdf": device.bdf, "port": port.number}, port.active

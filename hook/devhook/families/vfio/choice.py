@@ -40,17 +40,20 @@ def withholds(device: Device, terms: Terms, peers: Peers) -> Finding | None:
     for gpu in peers.devices.get(ACCELERATOR, ()):
         if gpu.bdf in device.keys and not gpu.part_of and terms.denies(gpu):
             return terms.withheld(device, f"policy denies its parent, {gpu.name}")
-    key, what = ("passthrough", "whole PCI functions") if device.kind == PASSTHROUGH else ("mdev", "mediated devices")
-    if not terms.settings[key]:
-        finding = terms.withheld(device, f"policy does not hand out {what}", f"set vfio.{key} = true")
-        # These keys say what devhook gives, and not what a device plugin may.
-        return finding if terms.surveying or (terms.may_inject and not _given(device, terms)) else None
-    return None
+    if device.kind != PASSTHROUGH:
+        key, what = "mdev", "mediated devices"
+    elif _is_given_by_others(device, terms):
+        return None  # Passthrough is off by default, which says nothing of what a device plugin may give.
+    else:
+        key, what = "passthrough", "whole PCI functions"
+    if terms.settings[key]:
+        return None
+    return terms.withheld(device, f"policy does not hand out {what}", f"set vfio.{key} = true")
 
 
-def _given(device: Device, terms: Terms) -> bool:
-    asked = bool(terms.selections) or terms.needed
-    return not asked and bool(device.nodes) and terms.target.given.presents(device.nodes[0])
+def _is_given_by_others(device: Device, terms: Terms) -> bool:
+    held = bool(device.nodes) and terms.target.given.holds(device.nodes[0])
+    return not terms.may_inject or (held and not terms.target.by_cdi)
 
 
 def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:

@@ -1,0 +1,59 @@
+"""NVIDIA GPUs and their MIG instances."""
+
+from typing import TYPE_CHECKING
+
+from devhook.errors import NODE, REFUSE
+from devhook.families.interface import Family, Setting, Steps
+from devhook.model.checks import Check
+from devhook.model.grant import ACCELERATOR
+
+if TYPE_CHECKING:
+    from devhook.families.reports import Reports
+
+VARIABLE = "NVIDIA_VISIBLE_DEVICES"
+ENROOT_HOOK = "98-nvidia.sh"
+
+DRIVER_FILES = Check("driver-files", NODE)
+GPU_SET_UP = Check("gpu-set-up", NODE)
+GPU_FABRIC = Check("gpu-fabric", NODE, REFUSE)
+GPUDIRECT = Check("gpudirect", NODE)
+
+
+def _steps() -> Steps:
+    from devhook.families.nvidia import choice, scan
+
+    return Steps(
+        read=scan.read,
+        choose=choice.choose,
+        withholds=choice.withholds,
+        needs=choice.needs,
+        shared_needs=choice.shared_needs,
+        checks=(choice.expected_gpus,),
+        read_others_nodes=scan.toolkits_nodes,
+    )
+
+
+def _reports() -> "Reports":
+    from devhook.families.nvidia.reports import REPORTS
+
+    return REPORTS
+
+
+NVIDIA = Family(
+    name="nvidia",
+    noun="GPU",
+    variables=(VARIABLE,),
+    kinds={"gpu": "GPU", "mig": "MIG"},
+    node_prefixes=("/dev/nvidia",),
+    steps=_steps,
+    reports=_reports,
+    role=ACCELERATOR,
+    settings={
+        "mode": Setting("auto", ("auto", "inject", "verify", "off")),
+        "libraries": Setting(True),
+        "driver_root": Setting("/", is_path=True),
+    },
+    expect=("nvidia",),
+    checks=(DRIVER_FILES, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
+    enroot_hooks=(ENROOT_HOOK,),
+)

@@ -1,0 +1,92 @@
+"""GPUs in `list`, `doctor`, `check`, `metrics` and `snapshot`."""
+
+import json
+import re
+
+from devhook.errors import BadInput
+from devhook.families.nvidia import VARIABLE, health, power, toolkit
+from devhook.families.nvidia.gpus import uuid_of
+from devhook.families.nvidia.nodes import PROC
+from devhook.families.nvidia.request import CAPABILITIES_VARIABLE, IMEX_VARIABLE, OFF
+from devhook.families.nvidia.support import SWITCHES
+from devhook.families.reports import Reports, Table, numbered_nodes
+from devhook.formats.schema import COUNT, FLAG, TEXT, array, nullable, record, whole
+from devhook.host import Host
+from devhook.model import Json
+from devhook.model.device import Device
+from devhook.model.grant import Terms
+
+_GPU_FIELDS = ("Model", "GPU UUID", "Device Minor", "GPU Excluded", "Blacklisted")
+_DRIVER_FILES = ("nvidia", "libnv", "libcuda", "libvdpau_nvidia")
+_LIBRARY_PATHS = "/etc/ld.so.conf.d"
+_GPU = {"index": COUNT, "bdf": TEXT, "uuid": TEXT, "migs": array(whole(index=COUNT, uuid=TEXT, gi=COUNT, ci=COUNT))}
+
+
+def _describe(device: Device, details: None) -> Json:
+    if not device.facts:
+        return {}
+    parent = {"parent": device.facts.name} if device.kind == "mig" else {}
+    return {"uuid": uuid_of(device) or None, "model": device.facts.model, **parent}
+
+
+def _check_settings(host: Host, terms: Terms) -> None:
+    if terms.settings["mode"] == "inject" or (terms.settings["mode"] != OFF and host.entries(f"{PROC}/gpus")):
+        toolkit.read_limits(host)
+
+
+def _snapshot_env(host: Host) -> dict[str, str]:
+    channels = [name.removeprefix("channel") for name in host.entries("/dev/nvidia-caps-imex-channels")]
+    return {
+        **dict.fromkeys((VARIABLE, CAPABILITIES_VARIABLE), "all"),
+        **{f"NVIDIA_MIG_{role}_DEVICES": "all" for role in ("CONFIG", "MONITOR")},
+        **dict.fromkeys(SWITCHES, "enabled"),
+        IMEX_VARIABLE: ",".join(channels),
+    }
+
+
+def _scrub(host: Host, path: str, text: str) -> str:
+    root, configured, _ = path.partition(f"{_LIBRARY_PATHS}/")
+    if configured:
+        # A site's other library directories can be named after its servers.
+        directories = re.sub(r"#.*", "", text).split()
+        return "\n".join(d for d in directories if any(n.startswith(_DRIVER_FILES) for n in host.entries(root + d)))
+    if path.endswith("/information"):
+        return "\n".join(line for line in text.splitlines() if line.startswith(_GPU_FIELDS))
+    if path in toolkit.CONFIGS:
+        try:
+            return "\n".join(f"{key} = {json.dumps(value)}" for key, value in toolkit.settings(text, path).items())
+        except BadInput:
+            return "The host's file is not valid."
+    if path == f"{PROC}/version":
+        version = re.findall(r"(?<!\S)\d+(?:\.\d+)+(?!\S)", text)[:1]
+        return " ".join([health.OPEN_MODULE] * (health.OPEN_MODULE in text) + version)
+    if path == "/proc/sys/kernel/osrelease":
+        return ".".join(re.findall(r"\d+", text)[:2])
+    return text
+
+
+def _keeps_entry(host: Host, directory: str, name: str) -> bool:
+    if directory.endswith(_LIBRARY_PATHS):
+        return bool(_scrub(host, f"{directory}/{name}", host.read(f"{directory}/{name}")))
+    return directory.endswith("-linux-gnu/nvidia") or name.startswith(_DRIVER_FILES)
+
+
+REPORTS = Reports(
+    describe=_describe,
+    fields={"uuid": nullable(TEXT), "model": TEXT, "parent": TEXT},
+    tables=(Table(("gpu", "mig"), {"GPU": "index", "NAME": "name", "BDF": "bdf", "MODEL": "model", "UUID": "uuid"}),),
+    in_tree=lambda row: [row.get("model", "")],
+    read_surroundings=health.read_surroundings,
+    host_checks=(health.expectations, health.gpus_answer, health.gpu_fabric, health.gpudirect, health.narrow_links),
+    check_settings=_check_settings,
+    read_shown=lambda host: numbered_nodes(host, "/dev/nvidia", "/dev/nvidiactl"),
+    gauges=power.GAUGES,
+    samples=power.samples,
+    snapshot_env=_snapshot_env,
+    topics={
+        "nvml": record({"error": TEXT, "gpus": array(record({**_GPU, "mig_mode": FLAG, "fabric": TEXT}, *_GPU))}),
+        "fabric_manager": record({"running": FLAG}),
+    },
+    scrub=_scrub,
+    keeps_entry=_keeps_entry,
+)

@@ -1,1 +1,1 @@
-"""Carry a plan out: on a live container, or as edits to an OCI spec."""
+"""Carry a plan out on a live container, and look at the result."""

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from devhook.errors import BadInput, explain
 from devhook.linux import process, syscalls
 from devhook.linux.mount_table import private_tmpfs
 from devhook.linux.rooted import Root, same_mount
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 
 class Container:
@@ -26,7 +23,12 @@ class Container:
         self.rootfs = rootfs
         # The pod or job that it belongs to.
         self.labels: dict[str, str] = {}
-        self.mount_label = ""
+        self.mount_label = self.process_label = ""
+        # What its program will start with.
+        self.env: Mapping[str, str] = {}
+        self.cwd = "/"
+        # Whether its root has, by now, all that its programs will find there.
+        self.image_is_complete = True
         self.can_mknod = False
         # Whether /dev is a mount, and not the host's /dev. It may still be some other directory of the host.
         self.own_dev = False
@@ -45,6 +47,11 @@ class Container:
         """Run `work` in the container's cgroup, and if asked as its user."""
         return work(self.open_root())
 
+    def tell(self, text: str) -> None:
+        from devhook.container.stderr import tell_job
+
+        tell_job(self.pid, text)
+
     def check(self, source: str) -> None:
         """Make sure that there is a container here, so that a made-up state cannot change the host."""
         try:
@@ -60,68 +67,6 @@ class Container:
         if process.in_hosts_mount_namespace(self.pid) or is_host or not prepared:
             raise BadInput(f"{source}: pid {self.pid} is not a container being started in {self.rootfs}")
         self.private_tmpfs = private_tmpfs(self.pid, self.rootfs)
-
-
-class OtherContainer(Container):
-    """A container that an OCI runtime holds ready, entered by short-lived children."""
-
-    def __init__(self, name: str, pid: int, rootfs: str, user: process.Credentials) -> None:
-        from devhook.linux.cgroup import Cgroup
-
-        super().__init__(name, pid, rootfs)
-        self.user = user
-        self.cgroup = Cgroup(pid)
-        # What the spec calls its cgroup.
-        self.cgroups_path = ""
-
-    def open_root(self) -> Root:
-        top = os.open(f"/proc/{self.pid}/root", os.O_PATH | os.O_DIRECTORY)
-        # Until the pivot, every path outside the root filesystem is the host's, and so safe to mount.
-        if not os.path.samestat(os.fstat(top), os.stat("/")):
-            raise OSError(0, "it has left the host's root already")
-        return Root(Root(top).open(self.rootfs).fd)
-
-    def check(self, source: str) -> None:
-        if not process.start_time(self.pid):
-            raise BadInput(f"{source}: there is no process {self.pid}; --dry-run needs none")
-        try:
-            if process.shares_namespace(self.pid, "mnt"):
-                raise BadInput(
-                    f"{source}: pid {self.pid} is not a container: it has no mount namespace of its own"
-                )
-            self.can_mknod = process.is_host_root() and process.shares_namespace(self.pid, "user")
-        except OSError as error:
-            advice = "without root, start it with podman or runc: a bare crun hides it from its own user"
-            raise BadInput(
-                f"{source}: pid {self.pid} cannot be inspected ({explain(error)}); {advice}"
-            ) from None
-        super().check(source)
-
-    def change(self, work: Callable[[Root], None]) -> None:
-        from devhook.linux.child import run_in_child
-
-        def inside() -> None:
-            root = self.open_root()
-            process.enter(self.pid, "user", "mnt")
-            # An id that the namespace does not map cannot own a file.
-            syscalls.set_file_ids(*(min(process.id_map("self", kind))[0] for kind in ("uid", "gid")))
-            os.umask(0)
-            work(root)
-
-        run_in_child(inside)
-
-    def probe(self, work: Callable[[Root], T], as_user: bool) -> T:
-        from devhook.linux.child import run_in_child
-
-        def inside() -> T:
-            root = self.open_root()
-            self.cgroup.join()
-            if as_user:
-                process.enter(self.pid, "user")
-                self.user.assume()
-            return work(root)
-
-        return run_in_child(inside)
 
 
 def _is_mounted(root: Root, path: str) -> bool:

@@ -1,6 +1,6 @@
 """The driver's files, put where the image's loader looks without a cache.
 
-They are mounted on a tmpfs and linked to. An empty mount point named libcuda.so.1 would outlive the
+They are mounted on a tmpfs and linked to. An empty mount point named like a library would outlive the
 container and break the next start from the same root; a dangling link is as good as no file.
 """
 
@@ -11,7 +11,8 @@ import os
 import stat
 
 from devhook.files import read_bytes
-from devhook.inventory.driver import TRIPLETS, DriverFile
+from devhook.linux.loader_formats import TRIPLETS
+from devhook.model.device import HostFile
 from devhook.linux.rooted import Place, Root, bind, fd_path, make_mount_point, make_read_only, same_mount
 
 HOLDER = "/.devhook-driver"
@@ -41,7 +42,7 @@ def add_files(root: Root, files: list[DriverFile], label: str) -> None:
 
 
 def _cover_cached_copies(root: Root, files: list[DriverFile]) -> None:
-    """The loader tries what the image's ld.so.cache names first, such as CUDA's compat directory."""
+    """The loader tries what the image's ld.so.cache names first, such as a directory of compatibility libraries."""
     by_name = {name: file for file in files for name in file.names}
     for path in _cached_paths(root):
         file = by_name.get(path.rpartition("/")[2])

@@ -6,6 +6,7 @@ import errno
 import os
 import stat
 
+from devhook.container.access import Container
 from devhook.linux.rooted import (
     Place,
     Root,
@@ -16,12 +17,8 @@ from devhook.linux.rooted import (
     open_entry,
     same_mount,
 )
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.container import Container
-    from devhook.inventory.model import Node
-    from devhook.plan.model import Plan
+from devhook.model.device import Node
+from devhook.plan.result import Plan
 
 
 def apply_mounts(plan: Plan, container: Container) -> None:

@@ -6,10 +6,8 @@ import errno
 
 from devhook.files import write_attribute
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.container import OtherContainer
-    from devhook.inventory.model import Node
+from devhook.container.oci_access import OciContainer
+from devhook.model.device import Node
 
 
 def allow_nodes(nodes: list[Node], container: OtherContainer, theirs: list[Node]) -> str:

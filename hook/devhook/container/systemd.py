@@ -6,10 +6,7 @@ import os
 
 from devhook.errors import explain
 from devhook.linux.child import find_program, run_program
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.inventory.model import Node
+from devhook.model.device import Node
 
 _CRUN_PINS = "/sys/fs/bpf/crun"
 _TIME_LIMIT = 20

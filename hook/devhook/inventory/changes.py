@@ -1,43 +1,39 @@
 """The last step of a start: the kernel still has what was granted."""
 
-from __future__ import annotations
+from collections.abc import Iterator
 
-from devhook.errors import Problem, unreadable
+from devhook.errors import Finding
+from devhook.families import family_named
 from devhook.host import Host
-from devhook.inventory.model import Device, Node, in_flux
-from devhook.plan.model import Plan
+from devhook.model.checks import HOST, in_flux, unreadable
+from devhook.model.device import Node
+from devhook.model.grant import Grant
 
 
-def confirm(host: Host, plan: Plan, held: list[Device]) -> None:
-    nodes = [(plan.subjects[path], node) for path, node in plan.nodes.items()]
-    nodes += [(a.device.label, node) for a in plan.audits if a.device in held for node in a.nodes]
+def read_changes(host: Host, grant: Grant) -> list[Finding]:
     try:
-        problems = [
-            in_flux(subject, f"the kernel no longer has {node.path}")
-            for subject, node in nodes
-            if not _is_still_listed(host, node)
-        ]
-        problems += [
-            in_flux(device.label, "it has lost its driver")
-            for device in held
-            if device.driver_link and not device.faults and not host.readlink(device.driver_link)
-        ]
-        problems += _late_entries(host, held)
+        return list(_changes(host, grant))
     except OSError as error:
-        problems = [unreadable("this host", error)]
-    if problems:
-        raise plan.refusal(problems)
+        return [unreadable(HOST, error)]
+
+
+def _changes(host: Host, grant: Grant) -> Iterator[Finding]:
+    devices = grant.asked_for
+    audits = (audit for audit in grant.audits if audit.device in devices)
+    audited = [(audit.device.label, node) for audit in audits for node in audit.nodes if not node.extra]
+    for subject, node in (*grant.nodes.values(), *audited):
+        if not _is_still_listed(host, node):
+            yield in_flux(subject, f"the kernel no longer has {node.path}")
+    for device in devices:
+        if device.driver_link and not device.faults and not host.readlink(device.driver_link):
+            yield in_flux(device.label, "it has lost its driver")
+    if devices and (read := family_named(grant.family).steps().read_changes):
+        yield from read(host, grant)
 
 
 def _is_still_listed(host: Host, node: Node) -> bool:
     if node.witness is None:
         return True
     file, line = node.witness
-    return line.split() in map(str.split, host.read(file).splitlines())
-
-
-def _late_entries(host: Host, held: list[Device]) -> list[Problem]:
-    from devhook.inventory import rdma
-
-    adapters = [device for device in held if isinstance(device, rdma.Adapter)]
-    return rdma.late_entries(host, adapters) if adapters else []
+    text = host.read(file)
+    return text == line or line.split() in map(str.split, text.splitlines())

@@ -7,15 +7,12 @@ import marshal
 import os
 import sys
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from devhook.files import MAX_DOCUMENT, drain, read_bytes
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 SYSTEM_DIRECTORIES = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _SIGKILL = 9
@@ -106,14 +103,14 @@ def _wait_until(deadline: float, pid: int) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def find_program(name: str, root: str = "/") -> str:
+def find_program(name: str) -> str:
     """A host program's path, or "". PATH is not used: under enroot it is the job's."""
-    paths = (f"{root.rstrip('/')}{directory}/{name}" for directory in SYSTEM_DIRECTORIES)
+    paths = (f"{directory}/{name}" for directory in SYSTEM_DIRECTORIES)
     return next((path for path in paths if os.access(path, os.X_OK)), "")
 
 
 def callers_environment() -> dict[str, str]:
-    """Our environment, less what Python (a locale) and the bundle's loader (its libraries) added."""
+    """Our environment, less what Python (a locale) and the packaged build's loader (its libraries) added."""
     entries = (os.fsdecode(entry).partition("=") for entry in read_bytes("/proc/self/environ").split(b"\0"))
     env = {name: value for name, equals, value in entries if name and equals}
     if getattr(sys, "frozen", False):

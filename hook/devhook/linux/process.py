@@ -1,41 +1,26 @@
 """What /proc says of a process, and how to take on its namespaces and identity."""
 
-from __future__ import annotations
-
 import os
+from contextlib import suppress
 
-from devhook.files import exists, read_attribute, read_bytes
 from devhook.linux import syscalls
-
-# Rows of: first id inside, first id outside, count.
-IdMap = list[tuple[int, int, int]]
-IDENTITY: IdMap = [(0, 0, 2**32 - 1)]
+from devhook.linux.files import exists, read_attribute, read_bytes
+from devhook.model.users import IDENTITY, IdMap, User, to_outside
 
 
-class Credentials:
-    """A user as its own user namespace sees it. `groups` is None where the caller's groups are kept."""
-
-    def __init__(self, uid: int, gid: int, groups: list[int] | None, overrides_modes: bool) -> None:
-        self.uid = uid
-        self.gid = gid
-        self.groups = groups
-        self.overrides_modes = overrides_modes
-
-    def assume(self, root: int | None = None) -> None:
-        """Become this user for good, and if given a directory make that the root."""
-        # access(2) counts capabilities for root alone.
-        uid = 0 if self.overrides_modes and id_map("self", "uid") == IDENTITY else self.uid
-        if root is not None:
-            os.fchdir(root)
-            os.chroot(".")
-        if self.groups is not None:
-            try:
-                os.setgroups(self.groups)
-            except PermissionError:
-                pass  # Denied in this user namespace, to the runtime as well.
-        os.setresgid(self.gid, self.gid, self.gid)
-        os.setresuid(uid, uid, uid)
-        syscalls.capset(1 << syscalls.CAP_DAC_OVERRIDE if self.overrides_modes and uid == 0 else 0)
+def become(user: User, root: int | None = None) -> None:
+    """Become this user for good, and if given a directory make that the root."""
+    # access(2) counts capabilities for root alone.
+    uid = 0 if user.overrides_modes and id_map("self", "uid") == IDENTITY else user.uid
+    if root is not None:
+        os.fchdir(root)
+        os.chroot(".")
+    if user.groups is not None:
+        with suppress(PermissionError):  # Denied in this user namespace, to the runtime as well.
+            os.setgroups(user.groups)
+    os.setresgid(user.gid, user.gid, user.gid)
+    os.setresuid(uid, uid, uid)
+    syscalls.capset(1 << syscalls.CAP_DAC_OVERRIDE if user.overrides_modes and uid == 0 else 0)
 
 
 def namespace(pid: int | str, kind: str) -> int:
@@ -70,18 +55,7 @@ def enter(pid: int, *kinds: str) -> None:
 
 def id_map(pid: int | str, kind: str) -> IdMap:
     rows = (line.split() for line in read_attribute(f"/proc/{pid}/{kind}_map").splitlines())
-    return [(int(inside), int(outside), int(count)) for inside, outside, count in rows] or IDENTITY
-
-
-def to_outside(rows: IdMap, inside: int) -> int:
-    """-1 for an id that is not mapped."""
-    return next(
-        (outside + inside - first for first, outside, count in rows if 0 <= inside - first < count), -1
-    )
-
-
-def to_inside(rows: IdMap, outside: int) -> int:
-    return to_outside([(outer, inner, count) for inner, outer, count in rows], outside)
+    return tuple((int(inside), int(outside), int(count)) for inside, outside, count in rows) or IDENTITY
 
 
 def real_uid() -> int:

@@ -148,3 +148,18 @@ def outside_cgroup(label: str, first: Node) -> Finding | None:
         return None
     remedy = "ask the scheduler for it (--gres), or select another"
     return UNAVAILABLE.finding(label, "it is outside this job's cgroup", remedy)
+
+
+class Sight(NamedTuple):
+    """What a container has at a node's path."""
+
+    # Its st_mode and st_rdev, or 0 if there is nothing.
+    file_mode: int = 0
+    file_device: int = 0
+    uid: int = 0
+    gid: int = 0
+    # As for a Node. With nothing there, EACCES means that the directory is closed.
+    denial: int = 0
+    on_nodev: bool = False
+    # The file's label, if SELinux denies the container its use.
+    denied_label: str = ""

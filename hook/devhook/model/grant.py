@@ -158,8 +158,6 @@ class Grant(NamedTuple):
     hidden: tuple[str, ...] = ()
     # What was read of each held device, by its name.
     details: Mapping[str, Any] = {}
-    # What the look inside found wrong, by the path of the node. None before there has been one.
-    gaps: Mapping[str, Finding] | None = None
     # What the family read of the image, or None.
     image: Any = None
     # What it read for the checks of the host as a whole, or None.

@@ -3,25 +3,26 @@
 runc runs the hooks before CRIU has brought back the container's mounts, and crun runs none.
 """
 
-from devhook.errors import Problem, Refusal
-from devhook.plan.model import Plan
-from devhook.plan.target import Grants
+from devhook.errors import Refusal
+from devhook.model.checks import BAD_REQUEST, CONTAINER
+from devhook.model.target import Given
+from devhook.plan.result import Plan
 
 
 def restore_refusal() -> Refusal:
-    problem = Problem(
-        "the container",
+    problem = BAD_REQUEST.finding(
+        CONTAINER,
         "its /dev comes from the checkpoint, and no hook runs once that is in place",
         "start it anew, or checkpoint a container whose devices devhook neither gives nor verifies",
     )
     return Refusal("its devices cannot be given or verified in a restore from a checkpoint", [problem])
 
 
-def check_restorable(plan: Plan, grants: Grants) -> None:
+def check_restorable(plan: Plan, given: Given) -> None:
     """Only a container whose own spec gives it everything can do without the hook."""
     needed = list(plan.nodes.values())
     for audit in plan.audits:
-        if audit.required or grants.holds(audit.nodes[0]):
-            needed += audit.nodes
-    if plan.files or not all(map(grants.reaches, needed)):
+        if audit.required or (given.holds(audit.nodes[0]) and not audit.unasked):
+            needed += [node for node in audit.nodes if not node.extra]
+    if plan.files or not all(map(given.reaches, needed)):
         raise restore_refusal()

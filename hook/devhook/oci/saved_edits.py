@@ -9,32 +9,32 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from devhook.apply.spec import HOOK_TIMEOUT
-from devhook.entry.bundle import Bundle, is_our_hook
-from devhook.files import read_bytes, write_atomically
 from devhook.linux import process
-from devhook.schemas import array, conforms, record
+from devhook.linux.files import read_bytes, write_atomically
+from devhook.model import Json
+from devhook.oci.bundle import Bundle
+from devhook.oci.spec_entries import HOOK_TIMEOUT
+from devhook.oci.target import is_our_hook
 
 # The entries added, by the dotted path of their list in the config.
-Edits = dict[str, list[dict[str, Any]]]
+Edits = dict[str, list[Json]]
 
 EDITS_KEY, EDITS_FILE = "devhookEdits", "devhook-edits.json"
 DEVICES, RULES, HOOKS = "linux.devices", "linux.resources.devices", "hooks.createRuntime"
 
-_SCHEMA = record(dict.fromkeys((DEVICES, RULES, HOOKS), array({"type": "object"})), closed=True)
 # No engine writes a device's keys in this order.
 _OUR_DEVICE_KEYS = ["path", "major", "minor", "type", "fileMode", "uid", "gid"]
 
 
-def saved_rules(directory: str) -> list[dict[str, Any]]:
+def saved_rules(directory: str) -> list[Json]:
     copy = _read_copy(directory)
     return (earlier_edits(Bundle(directory)) if copy is None else copy).get(RULES, [])
 
 
 def earlier_edits(bundle: Bundle) -> Edits:
-    listed: Any = bundle.config.get(EDITS_KEY)
+    listed: Any = bundle.document.get(EDITS_KEY)
     copy = _read_copy(bundle.directory)
-    if not conforms(listed, _SCHEMA):
+    if not _is_edits(listed):
         listed = {}
         if os.path.exists(os.path.join(bundle.directory, EDITS_FILE)):
             found = _recognised(bundle)
@@ -49,22 +49,22 @@ def earlier_edits(bundle: Bundle) -> Edits:
 
 
 def take_back(bundle: Bundle, edits: Edits) -> None:
-    bundle.config.pop(EDITS_KEY, None)
+    bundle.document.pop(EDITS_KEY, None)
     for path, entries in edits.items():
-        present = bundle.items(*path.split("."))
+        present = _entries(bundle, path)
         present[:] = [entry for entry in present if entry not in entries]
 
 
 def save(bundle: Bundle, edits: Edits) -> None:
     """Add the edits to the config, which goes first: the old copy is needed until the old edits are gone."""
     for path, entries in edits.items():
-        _list_at(bundle.config, path).extend(entries)
+        _list_at(bundle.document, path).extend(entries)
     if edits:
-        bundle.config[EDITS_KEY] = edits
-    if bundle.config != Bundle(*os.path.split(bundle.path)).config:
+        bundle.document[EDITS_KEY] = edits
+    if bundle.document != Bundle(*os.path.split(bundle.path)).document:
         before = os.stat(bundle.path)
         owner = (before.st_uid, before.st_gid) if process.is_host_root() else None
-        text = json.dumps(bundle.config)
+        text = json.dumps(bundle.document)
         write_atomically(bundle.path, text, before.st_mode & 0o7777, durable=True, owner=owner)
     copy = os.path.join(bundle.directory, EDITS_FILE)
     if _read_copy(bundle.directory) != edits:
@@ -82,28 +82,28 @@ def _read_copy(directory: str) -> Edits | None:
         return {}
     with suppress(ValueError, RecursionError):
         edits: Edits = json.loads(data)
-        if conforms(edits, _SCHEMA):
+        if _is_edits(edits):
             return edits
     return None
 
 
 def _recognised(bundle: Bundle) -> Edits:
     """Without a list, the wrapper's entries are known by their form and their place at the end."""
-    bundle.validate()
-    listed = bundle.items("linux", "devices")
+    bundle.config()
+    listed = _entries(bundle, DEVICES)
     devices = [device for device in listed if list(device) == _OUR_DEVICE_KEYS]
     hooks = [
         hook
-        for hook in bundle.items("hooks", "createRuntime")[-1:]
-        if is_our_hook(hook)
+        for hook in _entries(bundle, HOOKS)[-1:]
+        if is_our_hook((hook["path"], *(hook.get("args") or ())))
         and hook.get("timeout") == HOOK_TIMEOUT
         and hook["path"] in (hook.get("args") or ())
     ]
-    if not (devices or hooks or read_bytes(bundle.path) == json.dumps(bundle.config).encode()):
+    if not (devices or hooks or read_bytes(bundle.path) == json.dumps(bundle.document).encode()):
         return {}  # An engine has written it anew.
     theirs = [(device.get("major"), device.get("minor")) for device in listed if device not in devices]
     rules = []
-    for rule in reversed(bundle.items("linux", "resources", "devices")):
+    for rule in reversed(_entries(bundle, RULES)):
         numbers = rule.get("major"), rule.get("minor")
         form = rule.get("allow"), rule.get("type"), rule.get("access")
         if form != (True, "c", "rw") or {None, -1} & set(numbers) or numbers in theirs:
@@ -113,11 +113,25 @@ def _recognised(bundle: Bundle) -> Edits:
     return {path: entries for path, entries in found.items() if entries}
 
 
-def _list_at(config: dict[str, Any], path: str) -> list[dict[str, Any]]:
+def _list_at(config: Json, path: str) -> list[Json]:
     *tables, last = path.split(".")
     for key in tables:
         config[key] = config.get(key) or {}
         config = config[key]
-    entries: list[dict[str, Any]] = config.get(last) or []
+    entries: list[Json] = config.get(last) or []
     config[last] = entries
     return entries
+
+
+def _entries(bundle: Bundle, path: str) -> list[Json]:
+    value: Any = bundle.document
+    for key in path.split("."):
+        value = (value or {}).get(key)
+    return value or []
+
+
+def _is_edits(value: object) -> bool:
+    return isinstance(value, dict) and all(
+        path in (DEVICES, RULES, HOOKS) and isinstance(entries, list) and all(isinstance(e, dict) for e in entries)
+        for path, entries in value.items()
+    )

@@ -1,6 +1,6 @@
 """The parts of a runtime's state and config that devhook reads. Go writes null for an empty list."""
 
-from devhook.schemas import COUNT, FLAG, TEXT, array, mapping, nullable, published, record
+from devhook.formats.schema import COUNT, FLAG, TEXT, array, mapping, nullable, published, record
 
 _TEXTS = nullable(array(TEXT))
 _ANNOTATIONS = nullable(mapping(TEXT))
@@ -27,6 +27,8 @@ _PROCESS = record(
         "user": nullable(record({"uid": COUNT, "gid": COUNT, "additionalGids": nullable(array(COUNT))})),
         "capabilities": nullable(record({"bounding": _TEXTS, "permitted": _TEXTS, "ambient": _TEXTS})),
         "noNewPrivileges": FLAG,
+        "cwd": TEXT,
+        "selinuxLabel": TEXT,
         "rlimits": nullable(array(record({"type": TEXT, "soft": {"type": "integer", "minimum": 0}}))),
     }
 )
@@ -62,3 +64,5 @@ CONFIG = published(
 )
 
 RESOURCES = record({"devices": nullable(array(_RULE))})
+
+BY_NAME = {"state": STATE, "environment": ENVIRONMENT, "config": CONFIG, "resources": RESOURCES}

@@ -1,13 +1,8 @@
 """A plan as edits to an OCI spec, for the runtime wrapper and for CDI alike."""
 
-from __future__ import annotations
-
 from devhook.linux.child import SYSTEM_DIRECTORIES, own_command
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from devhook.inventory.model import Node
-    from devhook.schemas import Json
+from devhook.model import Json
+from devhook.model.device import Node
 
 HOOK_TIMEOUT = 60
 

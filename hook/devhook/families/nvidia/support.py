@@ -48,7 +48,7 @@ def _control_nodes(nodes: Nodes, wishes: Wishes, mode: str) -> Iterator[Node]:
         modeset = nodes.made("/dev/nvidia-modeset", f"{MAJOR}:254", "-m")
         # A headless host's driver has no modeset module, and `all` means all that there is.
         if "display" in wishes.written or not modeset.absent:
-            yield modeset._replace(extra=True, optional=not injecting and "display" not in wishes.written)
+            yield modeset._replace(optional=not injecting, extra="display" in wishes.written)
 
 
 def _imex_nodes(host: Host, wishes: Wishes) -> Iterator[Node]:

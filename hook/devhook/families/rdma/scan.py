@@ -17,14 +17,14 @@ from devhook.model.device import Device, Node
 from devhook.model.grant import ACCELERATOR, START, Grant, Scan, Terms
 
 NVLINK_MARK = "SMDL=SW_MNG"
-# The devices in a network namespace, and their ports.
-View = Mapping[str, tuple[Port, ...]]
+# The devices in a network namespace, and their ports as plain data.
+View = Mapping[str, list[tuple[str, str, str, float]]]
 
 
 def read(host: Host, terms: Terms) -> Scan:
     target, selections = terms.target, terms.selections
     exclusive = target.own_network and host.read(SHARED_NAMESPACES) == "N"
-    view = _containers_view(host, terms) if exclusive else terms.settings.get("view")
+    view = _containers_view(terms) if exclusive else terms.settings.get("view")
     mad = host.entries(MAD)
     devices = read_adapters(host, mad, view)
     auto = terms.may_inject and any(selection.auto for selection in selections)
@@ -60,7 +60,7 @@ def connection_manager(host: Host) -> Node:
     return misc_node(host, f"{NODES}/rdma_cm", "rdma_ucm")
 
 
-def _containers_view(host: Host, terms: Terms) -> View | None:
+def _containers_view(terms: Terms) -> View | None:
     """Where each device belongs to one network namespace."""
     if terms.target.under_enroot:
         return {}  # The namespace is new, so nothing has been moved into it.
@@ -68,16 +68,16 @@ def _containers_view(host: Host, terms: Terms) -> View | None:
         return None
     from devhook.linux.network import run_in_network_of
 
-    def look() -> dict[str, list[tuple[str, str, str, float]]]:
+    def look() -> View:
+        host = Host()
         return {name: [(*port,) for port in read_ports(host, f"{CLASS}/{name}")] for name in host.entries(CLASS)}
 
-    seen = run_in_network_of(terms.target.pid, look)
-    return {name: tuple(Port(*port) for port in ports) for name, ports in seen.items()}
+    return run_in_network_of(terms.target.pid, look)
 
 
 def _with_ports(host: Host, device: Device, view: View, auto: bool, terms: Terms) -> Device:
     adapter = adapter_of(device)
-    ports = view.get(device.name)
+    ports = tuple(Port(*port) for port in view[device.name]) if device.name in view else None
     if ports is None and (auto or terms.expect["active_ports"]):
         try:
             ports = read_ports(host, adapter.entries[0])

@@ -1,0 +1,51 @@
+"""The checks that hold for every family."""
+
+from collections.abc import Iterator
+
+from devhook.errors import REQUEST, Finding, shorten
+from devhook.families import family_named
+from devhook.model.checks import CONTAINER, GRANTED_BY_OTHERS, MEMLOCK
+from devhook.model.grant import GUEST_DEVICE, Grant
+from devhook.model.selection import device_key
+
+# MPI and NCCL register far more than the usual 64 KiB or 8 MiB, and a guest pins all of its memory.
+LOW_MEMLOCK = 1 << 30
+# How the SR-IOV device plugin and KubeVirt say what they allocated.
+_PLUGIN_VARIABLES = ("PCIDEVICE_", "PCI_RESOURCE_", "MDEV_PCI_RESOURCE_")
+
+
+def memlock(grant: Grant) -> Iterator[Finding]:
+    family, target = family_named(grant.family), grant.terms.target
+    # KubeVirt raises a guest's limit after its pod has started.
+    raised_later = target.in_pod and family.role == GUEST_DEVICE
+    if not (family.pins_memory and grant.held) or raised_later or target.memlock is None:
+        return
+    if target.memlock < LOW_MEMLOCK:
+        text = f"the memlock limit is {target.memlock >> 10} KiB, so registering memory with a device will fail"
+        if target.in_pod:
+            remedy = "add the IPC_LOCK capability, or have the admin set LimitMEMLOCK=infinity for the runtime"
+            yield MEMLOCK.finding(CONTAINER, text, remedy)._replace(fault=REQUEST)
+        elif target.under_slurm:
+            yield MEMLOCK.finding(CONTAINER, text, "LimitMEMLOCK=infinity for slurmd")
+        else:
+            remedy = "ulimit -l unlimited" if target.under_enroot else "--ulimit memlock=-1"
+            yield MEMLOCK.finding(CONTAINER, text, remedy)._replace(fault=REQUEST)
+
+
+def plugins_allocation(grant: Grant) -> Iterator[Finding]:
+    """After a rebind or a reboot, a plugin's remembered node can be another device's."""
+    terms = grant.terms
+    # What came with a directory is more than was allocated, on purpose.
+    given = [audit.device for audit in grant.audits if audit.device in grant.held and not audit.incidental]
+    variables = [name for name in terms.env if name.startswith(_PLUGIN_VARIABLES)] if given else []
+    allocated = {device_key(word): name for name in variables for word in terms.words(name)}
+    if not (others := [device.label for device in given if allocated.keys().isdisjoint(device.keys)]):
+        return
+    held = {key for device in grant.held for key in device.keys}
+    for device in grant.scan.devices:
+        for key in [key for key in device.keys if key in allocated and key not in held][:1]:
+            text = f"{shorten(allocated[key], 80)} names it, but the container has {shorten(', '.join(others))}"
+            yield GRANTED_BY_OTHERS.finding(device.label, text, "restart the device plugin, and then the pod")
+
+
+SHARED = (memlock, plugins_allocation)

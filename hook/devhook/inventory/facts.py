@@ -1,0 +1,78 @@
+"""Read all that a plan will depend on, before anything is chosen."""
+
+from collections.abc import Mapping
+
+from devhook.families import FAMILIES
+from devhook.families.interface import Family
+from devhook.host import Host, pci
+from devhook.model.checks import HOST, unreadable
+from devhook.model.device import Device
+from devhook.model.grant import ACCELERATOR, START, Scan, Terms
+from devhook.model.target import Target
+from devhook.policy import Policy
+from devhook.request import Request
+
+# By family. Accelerators come first: their variables can ask for other devices too, and `auto` follows them.
+Facts = dict[str, tuple[Terms, Scan]]
+
+
+def terms_for(
+    family: Family, request: Request, policy: Policy, target: Target, purpose: str, overrides: Mapping[str, object]
+) -> Terms:
+    allowed = bool(target.namespace) and target.namespace in policy.allow_namespaces
+    # Each device from one of our CDI specs is checked by a hook of its own.
+    by_others = not target.by_cdi and family.name not in target.cdi_families
+    return Terms(
+        purpose,
+        request.env,
+        tuple(request.selections[name] for name in family.variables if name in request.selections),
+        {**policy.tables[family.name], **overrides},
+        policy.expect,
+        policy.deny,
+        policy.name,
+        target,
+        may_inject=not target.in_pod or target.by_cdi or target.privileged or allowed,
+        holding=by_others and target.holds_under(family.node_prefixes),
+    )
+
+
+def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
+    families = sorted(FAMILIES, key=lambda family: family.role != ACCELERATOR)
+    placing = any(selection.auto for each in terms.values() for selection in each.selections)
+    facts: Facts = {}
+    needed: set[str] = set()
+    # Twice, since a family can need one that comes before it.
+    for family in families * 2:
+        own = terms[family.name]._replace(needed=family.role in needed)
+        is_wanted = own.selections or own.holding or own.needed or own.purpose != START
+        if is_wanted and family.name not in facts:
+            facts[family.name] = own, _read(host, family, own, placing)
+            needed.update(facts[family.name][1].needs if own.selections or own.needed else ())
+    return {family.name: facts[family.name] for family in families if family.name in facts}
+
+
+def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:
+    try:
+        scan = family.steps().read(host, terms)
+        if placing or terms.surveying:
+            devices, idle = (tuple(_placed(host, d, placing) for d in group) for group in (scan.devices, scan.idle))
+            return scan._replace(devices=devices, idle=idle)
+    except OSError as error:
+        return Scan(failure=unreadable(HOST, error))
+    return scan
+
+
+def _placed(host: Host, device: Device, is_needed: bool) -> Device:
+    try:
+        return device._replace(numa=pci.numa_node(host, device.bdf))
+    except OSError:
+        if is_needed:
+            raise
+        return device
+
+
+def every_device(facts: Facts) -> dict[str, list[Device]]:
+    """By family, in the registry's order. A function that is one family's device is not another's idle one."""
+    taken = {device.name for _, scan in facts.values() for device in scan.devices}
+    scans = ((family.name, facts[family.name][1]) for family in FAMILIES if family.name in facts)
+    return {name: [*scan.devices, *(d for d in scan.idle if d.bdf not in taken)] for name, scan in scans}

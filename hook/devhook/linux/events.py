@@ -1,0 +1,43 @@
+"""Waiting for a device or a file to change, with no polling."""
+
+import os
+import select
+from collections.abc import Iterable
+from contextlib import suppress
+
+import pyudev
+
+from devhook.linux import syscalls
+
+
+class Events:
+    """The kernel's device events, which need no udevd, and changes in some directories."""
+
+    def __init__(self, directories: Iterable[str]) -> None:
+        self._directories = list(directories)
+        self._inotify = syscalls.inotify_init()
+        self._monitor = None
+        with suppress(ImportError, OSError):  # No libudev, or no netlink here.
+            monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
+            monitor.start()
+            self._monitor = monitor
+        self._watch()
+
+    def _watch(self) -> None:
+        """A directory that is not there yet is waited for in the nearest that is."""
+        for directory in self._directories:
+            while not os.path.isdir(directory):
+                directory = os.path.dirname(directory)
+            with suppress(FileNotFoundError):
+                syscalls.inotify_watch(self._inotify, directory)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether anything happened in that time."""
+        ready = select.select([self._inotify, *filter(None, [self._monitor])], [], [], seconds)[0]
+        if self._inotify in ready:
+            os.read(self._inotify, 65536)
+            self._watch()
+        if self._monitor in ready and self._monitor:
+            with suppress(OSError):  # Events came faster than they were read.
+                self._monitor.poll(0)
+        return bool(ready)

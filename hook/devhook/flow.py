@@ -1,114 +1,122 @@
-"""The one flow behind every door: plan, apply, verify, record."""
+"""The one flow behind every route: plan, apply, inspect, judge, record."""
 
-from __future__ import annotations
-
-from devhook import journal
-from devhook.apply.mounts import apply_mounts
-from devhook.confirm import confirm
-from devhook.container import Container, OtherContainer
-from devhook.errors import BAD_INPUT, DONE, REFUSED, BadInput, Problem, Refusal, explain
+from devhook.checks.inside import others_nodes, verified
+from devhook.container.access import Container
+from devhook.container.inspection import look_at
+from devhook.container.mounts import apply_mounts
+from devhook.errors import WARN, BadInput, Finding, explain
+from devhook.families import family_named
 from devhook.host import Host
 from devhook.inventory import Inventory
+from devhook.inventory.changes import read_changes
+from devhook.inventory.details import with_details, with_image
+from devhook.model.checks import CONTAINER, SET_UP
+from devhook.model.grant import Grant
+from devhook.model.target import Given, Target
 from devhook.plan import make_plan
+from devhook.plan.result import Plan
 from devhook.policy import Policy, load_policy
-from devhook.records import record_grant
-from devhook.verify import opening, verify
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from devhook.plan.model import Plan
-    from devhook.plan.target import Target
-    from devhook.request import Request
+from devhook.records.grants import record_grant
+from devhook.report.attempt import Attempt
+from devhook.request import Request
 
 _OTHER_ROUTES = "start it through devhook-runtime or CDI, which put the rules in the spec"
-
-
-class Attempt:
-    """One call of a hook. Whatever goes wrong in it stops the container, and is explained."""
-
-    def __init__(self, debug: bool = False) -> None:
-        self.debug = debug
-        self.name = ""
-        self.warnings: list[str] = []
-        # A runtime's --log file, and whether it is JSON.
-        self.log: tuple[str, bool] | None = None
-
-    def run(self, work: Callable[[Attempt], None]) -> int:
-        failure: Exception | None = None
-        try:
-            work(self)
-        except Exception as error:
-            failure = error
-        for warning in self.warnings:
-            journal.say("warning", warning, self.name)
-        if failure is None:
-            return DONE
-        from devhook.report import Report
-
-        Report(self.name, self.log).failure(failure, self.debug)
-        return BAD_INPUT if isinstance(failure, BadInput) else REFUSED
-
-    def trace(self, text: str) -> None:
-        if self.debug:
-            from devhook.report import Report
-
-            Report(self.name).debug(text)
-
-
-def settled_plan(request: Request, policy: Policy, target: Target) -> Plan:
-    """The plan for this machine, once nodes that were about to appear have had their chance."""
-
-    def attempt() -> Plan:
-        return make_plan(request, Inventory(Host(), policy.driver_root, target.rdma_view), policy, target)
-
-    plan = attempt()
-    if plan.absent:
-        from devhook.settle import settle
-
-        settle(list(plan.absent.values()), policy.driver_root)
-        plan = attempt()
-    return plan
 
 
 def provide(
     attempt: Attempt, request: Request, target: Target, container: Container, source: str = "env"
 ) -> None:
-    policy = load_policy()
-    plan = settled_plan(request, policy, target)
-    attempt.warnings += plan.warnings
+    policy = _policy_for(request)
+    attempt.tell = container.tell if policy.show_warnings else None
+    plan = patient_plan(request, policy, target)
     for line in (*plan.notes, f"nodes: {' '.join(plan.nodes)}", f"covers: {' '.join(plan.covers)}"):
         attempt.trace(line)
-    if plan.problems:
-        raise plan.refusal(plan.problems)
+    _conclude(attempt, plan)
+
     step, remedy = "add its nodes and mounts", "check the volumes and image at that path"
     try:
         if not target.by_cdi:
             apply_mounts(plan, container)
-            step, remedy = "add its device rules", _OTHER_ROUTES
-            _apply_rules(attempt, plan, policy, target, container)
+        step, remedy = "add its device rules", _OTHER_ROUTES
+        about_rules = [] if target.by_cdi else _add_rules(plan, target, container)
         step, remedy = "verify its devices", "devhook doctor"
-        held = verify(plan, container, as_user=not target.owners_may_change)
+        grants = _inspected(plan, target, container)
     except OSError as error:
-        raise plan.refusal([Problem("the container", f"cannot {step}: {explain(error)}", remedy)]) from None
-    confirm(Host(), plan, held)
-    record_grant(container, held, source)
+        if not request:
+            raise
+        raise plan.refusal([SET_UP.finding(CONTAINER, f"cannot {step}: {explain(error)}", remedy)]) from None
+
+    plan = Plan(request, policy, grants, about_rules)
+    _conclude(attempt, plan)
+    if changes := [finding for grant in grants for finding in read_changes(Host(), grant)]:
+        raise plan.refusal(changes)
+    record_grant(
+        container.name, container.pid, attempt.labels, [d for grant in grants for d in grant.held], source
+    )
 
 
-def _apply_rules(attempt: Attempt, plan: Plan, policy: Policy, target: Target, container: Container) -> None:
-    nodes = [node for node in plan.nodes.values() if not target.grants.permits(node)]
-    if nodes and isinstance(container, OtherContainer):
-        from devhook.apply.rules import allow_nodes
+def patient_plan(request: Request, policy: Policy, target: Target) -> Plan:
+    """The plan for this machine, once nodes that were about to appear have had their chance."""
+    plan = make_plan(request, Inventory(Host()), policy, target)
+    if not plan.absent:
+        return plan
+    from devhook.container.waiting import await_nodes
 
-        theirs = []
-        if target.toolkit == "before":
-            from devhook.inventory.nvidia import existing_nodes
+    await_nodes(plan.absent)
+    return make_plan(request, Inventory(Host()), policy, target._replace(has_waited=True))
 
-            theirs = opening(container, [n for n in existing_nodes(Host()) if not target.grants.permits(n)])
-        if reason := allow_nodes(nodes, container, theirs):
-            text = f"its devices would be lost at the next systemctl daemon-reload: {reason}"
-            if policy.require_lasting:
-                remedy = f"{_OTHER_ROUTES}, or set require_lasting = false"
-                raise Refusal("its grant would not last", [Problem("the container", text, remedy)])
-            attempt.warnings.append(text)
+
+def _policy_for(request: Request) -> Policy:
+    try:
+        return load_policy()
+    except BadInput:
+        if request:
+            raise
+        return Policy({})
+
+
+def _conclude(attempt: Attempt, plan: Plan) -> None:
+    attempt.warnings = plan.at_level(WARN)
+    if plan.problems:
+        raise plan.refusal()
+
+
+def _add_rules(plan: Plan, target: Target, container: Container) -> list[Finding]:
+    nodes = [node for node in plan.nodes.values() if not target.given.permits(node)]
+    if not nodes:
+        return []
+    from devhook.checks.inside import obstacle
+    from devhook.container.rules import allow_nodes
+
+    readers = ((family_named(grant.family).steps().read_others_nodes, grant) for grant in plan.grants)
+    found = [
+        node
+        for read, grant in readers
+        if read
+        for node in read(Host(), grant)
+        if not target.given.permits(node)
+    ]
+    sights = look_at(container, found, as_user=False)
+    theirs = [node for node in found if not obstacle("", node, sights[node.path], as_user=False)]
+    if not (reason := allow_nodes(nodes, container, theirs)):
+        return []
+    text = f"its devices would be lost at the next systemctl daemon-reload: {reason}"
+    if plan.policy.require_lasting:
+        remedy = f"{_OTHER_ROUTES}, or set require_lasting = false"
+        return [SET_UP.finding(CONTAINER, text, remedy, cause="its grant would not last")]
+    return [SET_UP.finding(CONTAINER, text, _OTHER_ROUTES, WARN)]
+
+
+def _inspected(plan: Plan, target: Target, container: Container) -> list[Grant]:
+    added = look_at(container, plan.nodes.values(), as_user=not target.any_user)
+    others = look_at(
+        container, [node for grant in plan.grants for node in others_nodes(grant)], as_user=False
+    )
+    for node in (node for grant in plan.grants for node in others_nodes(grant)):
+        if not others[node.path].file_mode and Given(target.given.pending).presents(node):
+            others[node.path] = node.sight()  # It is yet to be bound, and will then be as the host has it.
+    grants = [with_details(Host(), verified(grant, added, others)) for grant in plan.grants]
+    if not container.image_is_complete:
+        return grants
+    root = container.open_root()
+    return [with_image(grant, root, container.env, container.cwd) for grant in grants]

@@ -38,7 +38,7 @@ def _dispatch() -> None:
 
 def runtime_main() -> None:
     try:
-        from devhook.entry.runtime import wrap
+        from devhook.entry.wrapper import wrap
 
         sys.exit(wrap(sys.argv[1:]))
     except _EXHAUSTED as error:

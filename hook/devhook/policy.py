@@ -43,7 +43,11 @@ class Policy:
                 if setting.level_of and setting.level_of not in self.checks:
                     self.levels[setting.level_of] = value
                 # A relative path would be looked up from the bundle, which the image's author can reach.
-                if setting.is_path and value != setting.default and (value[:1] != "/" or not value.isprintable()):
+                if (
+                    setting.is_path
+                    and value != setting.default
+                    and (value[:1] != "/" or not value.isprintable())
+                ):
                     raise BadInput(f"{name}: {family.name}.{key}: {value!r} is not an absolute path")
 
 

@@ -39,7 +39,7 @@ UNUSED = [
 
 analysis = Analysis(
     ["launcher.py"],
-    datas=collect_data_files("devhook.wiring"),
+    datas=collect_data_files("devhook.install"),
     excludes=UNUSED,
     optimize=2,
 )

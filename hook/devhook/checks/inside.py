@@ -25,9 +25,13 @@ def obstacle(subject: str, node: Node, sight: Sight, as_user: bool = True) -> Fi
         text = f"{path} is in a directory that is closed to the container's user"
         return NO_ACCESS.finding(subject, text, "chmod 0755 that directory")
     if not sight.file_mode:
-        return DEVICE_NODE.finding(subject, f"{path} is missing in the container", _REGRANT, cause=f"{name} is missing")
+        return DEVICE_NODE.finding(
+            subject, f"{path} is missing in the container", _REGRANT, cause=f"{name} is missing"
+        )
     if mismatch := node.mismatch(sight.file_mode, sight.file_device):
-        return DEVICE_NODE.finding(subject, f"in the container, {mismatch}", _REGRANT, cause=f"{name} is stale")
+        return DEVICE_NODE.finding(
+            subject, f"in the container, {mismatch}", _REGRANT, cause=f"{name} is stale"
+        )
     if sight.on_nodev:
         text, remedy = f"{path} is on a nodev mount in the container", "mount it with the dev option"
         return NO_ACCESS.finding(subject, text, remedy, cause=f"{name} is on a nodev mount")
@@ -37,10 +41,16 @@ def obstacle(subject: str, node: Node, sight: Sight, as_user: bool = True) -> Fi
         return NO_ACCESS.finding(subject, text, remedy, cause=f"its cgroup denies {name}")
     if sight.denial and as_user:
         owner = f"mode {sight.file_mode & 0o7777:04o}, owner {sight.uid}:{sight.gid}"
-        text, remedy = f"{path} is closed to the container's user: {owner}", "run as its owner or in its group"
+        text, remedy = (
+            f"{path} is closed to the container's user: {owner}",
+            "run as its owner or in its group",
+        )
         return NO_ACCESS.finding(subject, text, remedy, cause=f"{name} is closed to its user")
     if sight.denied_label:
-        text, remedy = f"SELinux denies {path}, labelled {sight.denied_label}", "setsebool -P container_use_devices on"
+        text, remedy = (
+            f"SELinux denies {path}, labelled {sight.denied_label}",
+            "setsebool -P container_use_devices on",
+        )
         return DEVICE_NODE.finding(subject, text, remedy, cause=f"SELinux denies {name}")
     return None
 
@@ -52,7 +62,10 @@ def by_others(finding: Finding) -> Finding:
 
 def others_nodes(grant: Grant) -> list[Node]:
     """The nodes to look at beside those that devhook adds. Their owners are not judged: KubeVirt changes them."""
-    return [*(node for audit in grant.audits for node in audit.nodes), *(d.nodes[0] for d in _bystanders(grant))]
+    return [
+        *(node for audit in grant.audits for node in audit.nodes),
+        *(d.nodes[0] for d in _bystanders(grant)),
+    ]
 
 
 def _bystanders(grant: Grant) -> list[Device]:
@@ -67,8 +80,16 @@ def _bystanders(grant: Grant) -> list[Device]:
 def verified(grant: Grant, added: Sights, others: Sights) -> Grant:
     """With the devices that the container really has, and a finding for each gap."""
     as_user = not grant.terms.target.any_user
-    findings = [f for subject, node in grant.nodes.values() if (f := obstacle(subject, node, added[node.path], as_user))]
-    held = [device for device in grant.held if all(audit.device != device or audit.required for audit in grant.audits)]
+    findings = [
+        f
+        for subject, node in grant.nodes.values()
+        if (f := obstacle(subject, node, added[node.path], as_user))
+    ]
+    held = [
+        device
+        for device in grant.held
+        if all(audit.device != device or audit.required for audit in grant.audits)
+    ]
     named_kinds = {audit.device.kind for audit in grant.audits if audit.required}
     meant = [audit for audit in grant.audits if _is_meant(audit, grant, others)]
     for audit in meant:
@@ -124,9 +145,15 @@ def _strays(grant: Grant, judged: set[Device], sights: Sights) -> Iterator[Findi
     for device in _bystanders(grant):
         node = device.nodes[0]
         sight = sights[node.path]
-        if device not in judged and sight.file_mode and (finding := obstacle(device.label, node, sight, as_user=False)):
+        if (
+            device not in judged
+            and sight.file_mode
+            and (finding := obstacle(device.label, node, sight, as_user=False))
+        ):
             if in_vain and device in grant.choice.scope:
                 yield finding
             else:
                 text = f"{finding.text}, and libraries that come upon it may give up on every device"
-                yield STRAY_NODE.finding(device.label, text, f"grant devices one by one, not {family.node_directory}")
+                yield STRAY_NODE.finding(
+                    device.label, text, f"grant devices one by one, not {family.node_directory}"
+                )

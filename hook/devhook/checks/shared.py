@@ -21,9 +21,13 @@ def memlock(grant: Grant) -> Iterator[Finding]:
     if not (family.pins_memory and grant.held) or raised_later or target.memlock is None:
         return
     if target.memlock < LOW_MEMLOCK:
-        text = f"the memlock limit is {target.memlock >> 10} KiB, so registering memory with a device will fail"
+        text = (
+            f"the memlock limit is {target.memlock >> 10} KiB, so registering memory with a device will fail"
+        )
         if target.in_pod:
-            remedy = "add the IPC_LOCK capability, or have the admin set LimitMEMLOCK=infinity for the runtime"
+            remedy = (
+                "add the IPC_LOCK capability, or have the admin set LimitMEMLOCK=infinity for the runtime"
+            )
             yield MEMLOCK.finding(CONTAINER, text, remedy)._replace(fault=REQUEST)
         elif target.under_slurm:
             yield MEMLOCK.finding(CONTAINER, text, "LimitMEMLOCK=infinity for slurmd")
@@ -44,7 +48,9 @@ def plugins_allocation(grant: Grant) -> Iterator[Finding]:
     held = {key for device in grant.held for key in device.keys}
     for device in grant.scan.devices:
         for key in [key for key in device.keys if key in allocated and key not in held][:1]:
-            text = f"{shorten(allocated[key], 80)} names it, but the container has {shorten(', '.join(others))}"
+            text = (
+                f"{shorten(allocated[key], 80)} names it, but the container has {shorten(', '.join(others))}"
+            )
             yield GRANTED_BY_OTHERS.finding(device.label, text, "restart the device plugin, and then the pod")
 
 

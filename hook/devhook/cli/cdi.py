@@ -1,51 +1,54 @@
 """`cdi`: Container Device Interface specs, each device with a hook that refuses once the spec is stale."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from devhook.apply.spec import device_entry, hook_entry
-from devhook.cli.common import open_inventory, print_json
-from devhook.entry.prestart import cdi_request
-from devhook.errors import DONE, REFUSED, BadInput, Problem, printable
-from devhook.files import read_attribute, write_atomically
+from devhook import policy as policies
+from devhook.cli.options import open_inventory
+from devhook.cli.printing import print_json
+from devhook.errors import DONE, REFUSE, REFUSED, BadInput, Finding, printable
+from devhook.families import FAMILIES
+from devhook.families.interface import Family
 from devhook.inventory import Inventory
-from devhook.inventory.model import Device, Node
+from devhook.linux.files import read_attribute, write_atomically
+from devhook.model import Json
+from devhook.model.checks import SET_UP
+from devhook.model.device import Node
+from devhook.model.target import Target
+from devhook.oci.spec_entries import device_entry, hook_entry
 from devhook.plan import make_plan
-from devhook.plan.target import Target
+from devhook.plan.survey import OK, Survey, survey_host
 from devhook.policy import Policy
-from devhook.settle import device_events
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
+from devhook.request import Request
 
 # The first version whose names may start with a digit, as BDFs and UUIDs do.
 _CDI_VERSION = "0.5.0"
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.:-]*[A-Za-z0-9])?")
-_SUBSYSTEMS = ("infiniband", "infiniband_verbs", "infiniband_mad", "misc", "vfio", "vfio-dev", "mdev", "pci")
-# No event tells of a changed policy, or of a node's new mode.
-_RESCAN = 30
 # A device's events come in a burst, whose end is waited for, but not for ever.
 _QUIET, _LONGEST_BURST = 0.3, 1
 
 
 def run(options: Namespace) -> int:
-    # Listening starts first, so that nothing happens unseen between a scan and the wait.
-    wait = device_events(*_SUBSYSTEMS) if options.watch else None
+    events = None
+    if options.watch:
+        from devhook.linux.events import Events
+
+        # Listening starts first, so that nothing happens unseen between a scan and the wait.
+        policy_directory = os.path.dirname(os.path.realpath(options.policy or policies.POLICY_PATH))
+        directories = (family.node_directory or "/dev" for family in FAMILIES if family.cdi_variable)
+        events = Events([policy_directory, *directories])
     specs, problems = _refresh(options)
     _report(options, specs, problems)
-    while wait:
-        if wait(_RESCAN):
-            deadline = time.monotonic() + _LONGEST_BURST
-            while time.monotonic() < deadline and wait(_QUIET):
-                pass
+    while events and events.wait():
+        deadline = time.monotonic() + _LONGEST_BURST
+        while time.monotonic() < deadline and events.wait(_QUIET):
+            pass
         try:
             fresh, problems = _refresh(options)
         except (BadInput, OSError) as error:
@@ -56,21 +59,25 @@ def run(options: Namespace) -> int:
     return REFUSED if problems else DONE
 
 
-def _refresh(options: Namespace) -> tuple[dict[str, Json], list[Problem]]:
+def _refresh(options: Namespace) -> tuple[dict[str, Json], list[Finding]]:
     inventory, policy = open_inventory(options)
+    families = [family for family in FAMILIES if family.cdi_variable]
+    survey = survey_host(inventory, policy, only=[family.name for family in families])
+    if survey.failures:
+        raise BadInput(survey.failures[0].text)
     specs = {}
-    problems: list[Problem] = []
-    families: dict[str, list[Device]] = {"rdma": [*inventory.adapters()], "vfio": [*inventory.vfio()]}
+    problems: list[Finding] = []
     os.makedirs(options.output, exist_ok=True)
-    for family, devices in families.items():
-        path = os.path.join(options.output, f"devhook.io-{family}.json")
-        entries = _entries(family, devices, inventory, policy, problems)
+    for family in families:
+        path = os.path.join(options.output, f"devhook.io-{family.name}.json")
+        entries, findings = _entries(family, survey, inventory, policy)
+        problems += findings
         if not entries:
             # A spec with no devices is invalid, and engines complain of it at every start.
             with suppress(FileNotFoundError):
                 os.unlink(path)
             continue
-        specs[path] = {"cdiVersion": _CDI_VERSION, "kind": f"devhook.io/{family}", "devices": entries}
+        specs[path] = {"cdiVersion": _CDI_VERSION, "kind": f"devhook.io/{family.name}", "devices": entries}
         text = json.dumps(specs[path], indent=2)
         if read_attribute(path) != text:
             write_atomically(path, text + "\n", durable=True)
@@ -78,43 +85,43 @@ def _refresh(options: Namespace) -> tuple[dict[str, Json], list[Problem]]:
 
 
 def _entries(
-    family: str, devices: list[Device], inventory: Inventory, policy: Policy, problems: list[Problem]
-) -> list[Json]:
-    target = Target()
-    target.by_cdi = True
-    whole: dict[str, dict[str, Node]] = {}
-    for device in devices:
-        if device.foreign or policy.denies(device) or not policy.hands_out(device.kind):
+    family: Family, survey: Survey, inventory: Inventory, policy: Policy
+) -> tuple[list[Json], list[Finding]]:
+    whole: dict[str, list[Node]] = {}
+    problems = []
+    for verdict in survey.verdicts:
+        device = verdict.device
+        if verdict.grant.family != family.name or not verdict.in_service:
             continue
-        plan = make_plan(cdi_request(f"{family}={device.name}"), inventory, policy, target)
+        problems += [finding for finding in verdict.findings if finding.level == REFUSE]
         if not _NAME.fullmatch(device.name):
-            plan.problems.append(
-                Problem(device.label, "CDI does not allow this name", "rdma dev set OLD name NEW")
-            )
-        problems += plan.problems
-        if not plan.problems:
-            whole[device.name] = plan.nodes
-    if family == "rdma":
-        problems += make_plan(cdi_request("rdma=all"), inventory, policy, target).problems
-    entries = [_entry(name, nodes, f"{family}={name}") for name, nodes in whole.items()]
-    if whole:
-        everything = {path: node for nodes in whole.values() for path, node in nodes.items()}
-        # For RDMA the hook checks what `all` means at the start, so a broken adapter refuses it.
-        entries.append(
-            _entry("all", everything, "rdma=all" if family == "rdma" else f"vfio={','.join(whole)}")
+            problems.append(SET_UP.finding(device.label, "CDI does not allow this name", "rename the device"))
+        elif verdict.status == OK:
+            whole[device.name] = [node for _, node in verdict.grant.nodes.values()]
+    entries = [_entry(name, nodes, f"{family.name}={name}") for name, nodes in whole.items()]
+    members, request = list(whole), ",".join(whole)
+    if family.takes_all:
+        # The hook then checks what `all` means at the start, so a broken device refuses it.
+        plan = make_plan(
+            Request({family.cdi_variable: "all"}), inventory, policy, Target(any_user=True, by_cdi=True)
         )
-    return entries
+        members, request = [device.name for device in plan.devices if device.name in whole], "all"
+        problems += plan.problems
+    if members:
+        everything = {node.path: node for name in members for node in whole[name]}
+        entries.append(_entry("all", everything.values(), f"{family.name}={request}"))
+    return entries, problems
 
 
-def _entry(name: str, nodes: dict[str, Node], request: str) -> Json:
+def _entry(name: str, nodes: Iterable[Node], request: str) -> Json:
     edits = {
-        "deviceNodes": [{**device_entry(node), "permissions": "rw"} for node in nodes.values()],
+        "deviceNodes": [{**device_entry(node), "permissions": "rw"} for node in nodes],
         "hooks": [{"hookName": "createRuntime", **hook_entry("--cdi", request)}],
     }
     return {"name": name, "containerEdits": edits}
 
 
-def _report(options: Namespace, specs: dict[str, Json], problems: list[Problem]) -> None:
+def _report(options: Namespace, specs: dict[str, Json], problems: list[Finding]) -> None:
     names = {
         path: [f"{spec['kind']}={entry['name']}" for entry in spec["devices"]] for path, spec in specs.items()
     }

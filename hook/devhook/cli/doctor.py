@@ -2,58 +2,94 @@
 
 from argparse import Namespace
 
-from devhook.cli.common import open_host, open_policy, paint, print_json
-from devhook.errors import DONE, REFUSED, BadInput, printable, shorten
-from devhook.health import Finding, device_findings
+from devhook.cli.options import open_host, open_policy
+from devhook.cli.printing import paint, print_json
+from devhook.errors import DONE, REFUSE, REFUSED, WARN, BadInput, Finding, printable, shorten
+from devhook.families import family_named
+from devhook.families.reports import reports_of
+from devhook.install.diagnosis import wiring_findings
 from devhook.inventory import Inventory
-from devhook.plan.affinity import read_topology
+from devhook.model import Json
+from devhook.model.checks import SET_UP
+from devhook.plan.survey import Survey, host_findings, survey_host
 from devhook.policy import Policy
-from devhook.wiring.diagnosis import wiring_findings
 
 _MAX_REASON = 200
+_LEVELS = {REFUSE: "error", WARN: "warning"}
 
 
 def run(options: Namespace) -> int:
-    findings = _examine(options)
-    errors = [finding for finding in findings if finding.level == "error"]
+    rows = _examine(options)
+    errors = [row for row in rows if row["level"] == "error"]
     if options.json:
-        rows = [
-            {"level": f.level, "subject": f.subject, "finding": f.text, "remedy": f.remedy} for f in findings
-        ]
         print_json({"healthy": not errors, "findings": rows})
     elif not options.quiet:
-        for finding in findings:
-            print(
-                paint(f"{finding.level:8}", finding.level) + printable(f"{finding.subject}: {finding.text}")
-            )
-            if finding.remedy:
-                print(printable(f"{'':10}try: {finding.remedy}"))
+        for row in rows:
+            print(paint(f"{row['level']:8}", row["level"]) + printable(f"{row['subject']}: {row['finding']}"))
+            if row["remedy"]:
+                print(printable(f"{'':10}try: {row['remedy']}"))
     elif errors:
         more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
-        print(shorten(printable(f"devhook: {errors[0].subject}: {errors[0].text}"), _MAX_REASON) + more)
+        print(
+            shorten(printable(f"devhook: {errors[0]['subject']}: {errors[0]['finding']}"), _MAX_REASON) + more
+        )
     return REFUSED if errors else DONE
 
 
-def _examine(options: Namespace) -> list[Finding]:
+def _examine(options: Namespace) -> list[Json]:
     host, policy = open_host(options), Policy({})
     try:
         policy = open_policy(options, host)
-        read_topology(host, policy.topology_file)
-        findings = [
-            Finding("ok", "policy", f"{policy.name} is valid" if policy.settings else "the defaults apply")
-        ]
+        rows = [_ok("policy", f"{policy.name} is valid" if policy.settings else "the defaults apply")]
     except BadInput as error:
-        findings = [
-            Finding("error", "policy", str(error), "correct it; until then requests for devices fail")
-        ]
-    inventory = Inventory(host, policy.driver_root)
-    findings += device_findings(inventory, policy)
-    known = {key for device in inventory.everything() for key in device.deny_keys()}
+        rows = _rows([_bad_policy(error)])
+    inventory = Inventory(host)
+    survey = survey_host(inventory, policy)
+    findings = [*_settings_findings(inventory, survey), *host_findings(inventory, survey, policy)]
+    if all(finding.level != REFUSE for finding in findings):
+        rows.append(
+            _ok("devices", f"{sum(verdict.in_service for verdict in survey.verdicts)} found, with no faults")
+        )
+    known = {key for verdict in survey.verdicts for key in verdict.device.deny_keys}
     for selector in sorted(policy.deny - known):
         findings.append(
-            Finding("warning", "policy", f"deny names {selector}, which is not here", "devhook list")
+            SET_UP.finding("policy", f"deny names {selector}, which is not here", "devhook list", WARN)
         )
+    rows += _rows(findings)
     # A snapshot holds no engine's configuration.
-    return findings + (
-        wiring_findings(options.engine) if options.host is None and options.engine != ["none"] else []
-    )
+    if options.host is None and options.engine != ["none"]:
+        wired, findings = wiring_findings(options.engine)
+        rows += [_ok(engine, "it calls the hook") for engine in wired] + _rows(findings)
+    return rows
+
+
+def _settings_findings(inventory: Inventory, survey: Survey) -> list[Finding]:
+    findings = []
+    for grant in survey.grants:
+        try:
+            reports_of(family_named(grant.family)).check_settings(inventory.host, grant.terms)
+        except (BadInput, OSError) as error:
+            findings.append(_bad_policy(error))
+    return findings
+
+
+def _bad_policy(error: Exception) -> Finding:
+    return SET_UP.finding("policy", str(error), "correct it; until then requests for devices fail")
+
+
+def _ok(subject: str, text: str) -> Json:
+    return {"level": "ok", "subject": subject, "finding": text, "remedy": "", "check": None, "fault": None}
+
+
+def _rows(findings: list[Finding]) -> list[Json]:
+    return [
+        {
+            **_ok(f.subject, f.text),
+            "level": _LEVELS[f.level],
+            "remedy": f.remedy,
+            "check": f.check,
+            "fault": f.fault,
+        }
+        for f in findings
+        if f.level in _LEVELS
+    ]

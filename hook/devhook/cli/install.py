@@ -4,28 +4,24 @@ import os
 from argparse import Namespace
 from contextlib import suppress
 
-from devhook.cli.common import print_json
-from devhook.entry.enroot import STOCK_HOOK, is_active_hook
+from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, BadInput
-from devhook.files import read_attribute
-from devhook.linux.child import own_command
-from devhook.policy import POLICY_PATH
-from devhook.wiring import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, guard_script, hook_json
-from devhook.wiring.changes import Changes, Content, Ledger
-from devhook.wiring.diagnosis import (
+from devhook.install import stock_hooks
+from devhook.install.changes import Changes, Content, Ledger
+from devhook.install.diagnosis import (
     OPEN_POLICY,
     guard_in_use,
     is_policy_closed,
     why_it_cannot_run,
     wiring_faults,
 )
-from devhook.wiring.engines import DEFAULT_HOOKS, OCI_ENGINES, enroot_hooks
+from devhook.install.engines import DEFAULT_HOOKS, OCI_ENGINES, enroot_hooks
+from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, guard_script, hook_json
+from devhook.linux.child import own_command
+from devhook.linux.files import read_attribute
+from devhook.policy import POLICY_PATH
 
 _LOCAL_HOOKS = "/etc/containers/oci/hooks.d"
-# rpm restores a configuration file that was removed, but both rpm and dpkg keep one that was edited.
-_STOCK_NOTE = (
-    "#!/bin/sh\n# Turned off by `devhook install enroot`. `devhook uninstall enroot` puts it back.\n"
-)
 
 
 def run_install(options: Namespace) -> int:
@@ -81,16 +77,10 @@ def _oci_files(name: str, prefix: str | None, ledger: Ledger) -> dict[str, Conte
 
 
 def _enroot_files(ledger: Ledger) -> dict[str, Content]:
-    hook, stock, script = (
-        f"{enroot_hooks()}/{ENROOT_HOOK}",
-        f"{enroot_hooks()}/{STOCK_HOOK}",
-        guard_script(ENROOT_HOOK),
-    )
+    hook, script = f"{enroot_hooks()}/{ENROOT_HOOK}", guard_script(ENROOT_HOOK)
     packaged = not ledger.owns(hook) and os.access(hook, os.X_OK) and read_attribute(hook) == script.strip()
     files = {} if packaged else {hook: Content(script, 0o755)}
-    if is_active_hook(stock):
-        files[stock] = Content(_STOCK_NOTE)
-    return files
+    return files | dict.fromkeys(stock_hooks.active_rivals(enroot_hooks()), Content(stock_hooks.NOTE))
 
 
 def _report(options: Namespace, changes: Changes, notes: list[str]) -> None:

@@ -1,126 +1,86 @@
-"""`list`, `snapshot` and `schema`: commands that describe."""
-
-from __future__ import annotations
+"""`list`."""
 
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
 
-from devhook.cli.common import open_inventory, open_leniently, print_json, print_problems, print_table
+from devhook.cli.options import open_inventory
+from devhook.cli.printing import identity, print_json, print_problems, print_table
 from devhook.cli.tree import print_tree
-from devhook.errors import DONE, Problem
-from devhook.inventory import Inventory, pci
-from devhook.inventory.model import Device
-from devhook.policy import Policy
-from devhook.schemas.published import SCHEMAS
-from devhook.snapshot.capture import capture
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
-
-# Kinds of device, and their columns: heading, then field.
-_TABLES: dict[tuple[str, ...], dict[str, str]] = {
-    ("rdma",): {
-        "MELLANOX": "mellanox_index",
-        "RDMA": "index",
-        "NAME": "name",
-        "BDF": "bdf",
-        "NETDEVS": "netdevs",
-        "PORTS": "ports",
-    },
-    ("gpu", "mig"): {"GPU": "index", "NAME": "name", "BDF": "bdf", "MODEL": "model", "UUID": "uuid"},
-    ("mdev", "vgpu"): {
-        "VGPU": "name",
-        "TYPE": "type_id",
-        "TYPE NAME": "type_name",
-        "PARENT": "parent",
-        "GROUP": "group",
-        "FREE": "free",
-    },
-    ("vfio",): {"VFIO": "name", "GROUP": "group"},
-}
+from devhook.errors import DONE, REFUSE, WARN, BadInput
+from devhook.families import FAMILIES, family_named
+from devhook.families.reports import reports_of
+from devhook.host import pci
+from devhook.model import Json
+from devhook.plan.survey import Verdict, survey_host
 
 
 def run(options: Namespace) -> int:
-    inventory, policy = open_inventory(options)
-    if inventory.gpus():
-        inventory.identify_gpus()
-    devices = [describe(device, inventory, policy) for device in inventory.everything()]
+    survey = survey_host(*open_inventory(options))
+    if survey.failures:
+        raise BadInput(survey.failures[0].text)
+    rows = list(map(_describe, survey.verdicts))
     if options.json:
-        print_json({"devices": devices})
-    elif not devices:
-        print("This host has no RDMA device, NVIDIA GPU or VFIO device.")
+        print_json({"devices": rows})
+    elif not rows:
+        *others, last = (family.noun for family in FAMILIES)
+        print(f"This host has no {', '.join(others)} or {last}.")
     elif options.tree:
-        print_tree(devices)
+        print_tree(rows)
     else:
-        _print_tables(devices)
+        _print_blocks(rows)
+        for heading, level in (("Not available:", REFUSE), ("Warnings:", WARN)):
+            if found := dict.fromkeys(
+                f for verdict in survey.verdicts for f in verdict.findings if f.level == level
+            ):
+                print(f"\n{heading}")
+                print_problems(found)
     return DONE
 
 
-def describe(device: Device, inventory: Inventory, policy: Policy) -> Json:
-    faults = device.all_faults()
-    denied = policy.denies(device)
+def _describe(verdict: Verdict) -> Json:
+    device = verdict.device
     return {
         **identity(device),
-        "status": "denied" if denied else "unavailable" if device.foreign else "broken" if faults else "ok",
-        "numa": pci.numa_node(inventory.host, device.bdf),
+        "status": verdict.status,
+        "numa": device.numa,
         "pci_path": pci.branch(device.path),
-        **device.details(inventory.host),
+        **reports_of(family_named(verdict.grant.family)).describe(device, verdict.details),
         "nodes": [node.as_json() for node in device.nodes],
-        "faults": [problem.as_json() for problem in ([device.foreign] if device.foreign else faults)],
+        "faults": [finding.as_json() for finding in verdict.findings if finding.level == REFUSE],
+        "warnings": [finding.as_json() for finding in verdict.findings if finding.level == WARN],
     }
 
 
-def identity(device: Device) -> Json:
-    return {"kind": device.kind, "name": device.name, "bdf": device.bdf or None, "index": device.index}
-
-
-def _print_tables(devices: list[Json]) -> None:
-    groups = [(columns, [d for d in devices if d["kind"] in kinds]) for kinds, columns in _TABLES.items()]
-    for number, (columns, members) in enumerate(group for group in groups if group[1]):
+def _print_blocks(rows: list[Json]) -> None:
+    for number, block in enumerate(_blocks(rows)):
         print(end="\n" if number else "")
-        fields = [*columns.values(), "nodes", "status"]
-        print_table(
-            [*columns, "NODES", "STATUS"], ([_cell(device, field) for field in fields] for device in members)
-        )
-    _print_kubevirt([device for device in devices if device.get("kubevirt_resource")])
-    if faults := [fault for device in devices for fault in device["faults"]]:
-        print("\nNot available:")
-        print_problems(Problem(fault["subject"], fault["problem"], fault["remedy"]) for fault in faults)
+        if isinstance(block, str):
+            print(block)
+        else:
+            print_table(list(map(str, block[0])), block[1:])
 
 
-def _cell(device: Json, field: str) -> object:
-    value = device.get(field)
-    if field == "nodes":
-        return " ".join(
-            node["path"].removeprefix("/dev/").removeprefix("infiniband/") for node in device["nodes"]
-        )
-    if field == "free" and device["kind"] == "vgpu" and value:
-        return f"<={value}"  # The GPU's memory may run out before its functions do.
-    if field == "ports":
-        return " ".join(port["state"].lower() for port in value or ())
+def _blocks(rows: list[Json]) -> Iterator[str | Sequence[Sequence[object]]]:
+    """Paragraphs, and tables whose first row is their header."""
+    for family in FAMILIES:
+        reports = reports_of(family)
+        for table in reports.tables:
+            cells = [
+                [*(_cell(row, field) for field in table.columns.values()), _nodes(row), row["status"]]
+                for row in rows
+                if row["kind"] in table.kinds
+            ]
+            if cells:
+                yield [[*table.columns, "NODES", "STATUS"], *cells]
+        yield from reports.postscript([row for row in rows if row["kind"] in family.kinds])
+
+
+def _cell(row: Json, field: str | Callable[[Json], object]) -> object:
+    value = row.get(field) if isinstance(field, str) else field(row)
     return " ".join(value) if isinstance(value, list) else value
 
 
-def _print_kubevirt(vgpus: list[Json]) -> None:
-    if not vgpus:
-        return
-    print()
-    names = dict.fromkeys((device["kubevirt_resource"], device["kubevirt_variable"]) for device in vgpus)
-    print_table(["KUBEVIRT RESOURCE", "VARIABLE"], names)
-    if all(device["status"] == "ok" for device in vgpus):
-        print(
-            "\nThese vGPUs are whole on this host. If Kubernetes does not offer the resource, look at\n"
-            'the device plugin\'s registration with the kubelet. Its "could not find NVIDIA device" line\n'
-            "is only a pci.ids look-up, which fails for every vGPU."
-        )
-
-
-def run_snapshot(options: Namespace) -> int:
-    inventory, policy = open_leniently(options)
-    print_json(capture(inventory.host, policy or Policy({})))
-    return DONE
-
-
-def run_schema(options: Namespace) -> int:
-    print_json(SCHEMAS[options.name])
-    return DONE
+def _nodes(row: Json) -> str:
+    names = (node["path"].rpartition("/")[2] for node in row["nodes"])
+    paths = (node["path"].removeprefix("/dev/") for node in row["nodes"])
+    return " ".join(path if name.isdecimal() else name for name, path in zip(names, paths, strict=True))

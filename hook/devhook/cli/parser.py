@@ -7,11 +7,11 @@ import signal
 import sys
 
 from devhook import __version__
-from devhook.cli import cdi, check, doctor, holders, hooks, install, listing, planning
+from devhook.cli import cdi, check, doctor, hooks, install, listing, metrics, plan, ps, schema, snapshot, why
 from devhook.errors import BAD_INPUT, BadInput, explain, printable
+from devhook.install.engines import ENGINES
 from devhook.samples import SAMPLES
-from devhook.schemas.published import SCHEMAS
-from devhook.wiring.engines import ENGINES
+from devhook.schemas import published_schemas
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -41,9 +41,10 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("list", listing.run, "show devices, their nodes and faults")
     sub.add_argument("--tree", action="store_true", help="show them in the PCI tree")
 
-    sub = command("plan", planning.run_plan, "show what a request would get")
+    sub = command("plan", plan.run, "show what a request would get")
     sub.add_argument("variables", nargs="+", metavar="VAR=VALUE")
     sub.add_argument("--user", metavar="UID[:GID]", help="plan for this container user")
+    sub.add_argument("--rootfs", metavar="DIR", help="check this unpacked image too")
 
     sub = command("doctor", doctor.run, "check that this node is healthy and the hook is wired in")
     sub.add_argument("--quiet", action="store_true", help="print nothing, or one line fit for a drain reason")
@@ -54,14 +55,14 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("check", check.run, "in a container, compare what shows with what can be opened")
     sub.add_argument("--pid", type=int, help="check this process's container, from the host")
 
-    sub = command("why", holders.run_why, "show the recorded reason for a refusal", host=False)
+    sub = command("why", why.run, "show a container's recorded refusal or warnings", host=False)
     sub.add_argument(
         "id", nargs="?", default="", metavar="ID", help="a container id, or its start (default: the last)"
     )
 
-    command("ps", holders.run_ps, "show containers and their devices", host=False)
+    command("ps", ps.run, "show containers and their devices", host=False)
 
-    sub = command("metrics", holders.run_metrics, "print device and GPU metrics for Prometheus")
+    sub = command("metrics", metrics.run, "print device and GPU metrics for Prometheus")
     output = sub.add_mutually_exclusive_group()
     output.add_argument("--textfile", metavar="FILE", help="write a node_exporter textfile")
     output.add_argument(
@@ -71,9 +72,9 @@ def build_parser() -> argparse.ArgumentParser:
         "--idle-watts", type=_watts, metavar="W", help="each GPU's idle power (default: the lowest seen)"
     )
 
-    command("snapshot", listing.run_snapshot, "print a scrubbed capture of this host, for --host")
+    command("snapshot", snapshot.run, "print a scrubbed capture of this host, for --host")
 
-    sub = command("cdi", cdi.run, "write CDI specs for RDMA and VFIO devices")
+    sub = command("cdi", cdi.run, "write CDI specs, for the devices whose vendors write none")
     sub.add_argument("--output", metavar="DIR", required=True, help="such as /var/run/cdi")
     sub.add_argument("--watch", action="store_true", help="keep them fresh")
 
@@ -86,8 +87,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--dry-run", action="store_true", help="only say what would change")
         sub.add_argument("--prefix", metavar="DIR", help="write under DIR and /etc, and nothing under /usr")
 
-    sub = command("schema", listing.run_schema, "print a JSON Schema", json=False, host=False)
-    sub.add_argument("name", choices=SCHEMAS)
+    sub = command("schema", schema.run, "print a JSON Schema", json=False, host=False)
+    sub.add_argument("name", choices=list(published_schemas()))
 
     sub = command("prestart", hooks.run_prestart, "run as the OCI hook")
     sub.add_argument("--state", metavar="FILE", default="-", help="the OCI state (default: standard input)")

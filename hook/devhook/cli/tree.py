@@ -1,23 +1,18 @@
 """Devices drawn in the PCI tree."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from devhook.cli.common import paint
+from devhook.cli.printing import paint
 from devhook.errors import printable
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
-
-_KINDS = {"rdma": "RDMA", "gpu": "GPU", "mig": "MIG", "mdev": "vGPU", "vgpu": "vGPU", "vfio": "VFIO"}
+from devhook.families import FAMILIES
+from devhook.families.reports import reports_of
+from devhook.model import Json
 
 
 @dataclass
 class Branch:
     text: str = ""
-    children: dict[str, Branch] = field(default_factory=dict)
+    children: dict[str, "Branch"] = field(default_factory=dict)
 
 
 def print_tree(devices: list[Json]) -> None:
@@ -26,26 +21,24 @@ def print_tree(devices: list[Json]) -> None:
         branch = top
         for name in device["pci_path"] or ["virtual"]:
             branch = branch.children.setdefault(name, Branch())
-        if branch.text or not device["bdf"] or device["kind"] in ("mig", "mdev"):
-            branch.children[device["name"]] = Branch(_summary(device, named=False))
+        # A function's own device is drawn on its line, and a part of one below.
+        if branch.text or not device["bdf"] or device.get("parent") == device["bdf"]:
+            branch.children[device["name"]] = Branch(_summary(device, is_function=False))
         else:
-            branch.text = _summary(device, named=device["name"] != device["bdf"])
+            branch.text = _summary(device, is_function=True)
     for name, branch in sorted(top.children.items()):
         _draw(name, branch, "", "")
 
 
-def _summary(device: Json, named: bool) -> str:
-    ports = " ".join(port["state"].lower() for port in device.get("ports", ()))
-    numa = "" if device["numa"] is None or device["kind"] in ("mig", "mdev") else f"numa {device['numa']}"
-    facts = ", ".join(filter(None, (device.get("model") or device.get("type_name"), ports, numa)))
-    text = printable(
-        " ".join(
-            filter(None, (_KINDS[device["kind"]], device["name"] if named else "", facts and f"({facts})"))
-        )
-    )
+def _summary(device: Json, is_function: bool) -> str:
+    family = next(family for family in FAMILIES if device["kind"] in family.kinds)
+    numa = f"numa {device['numa']}" if is_function and device["numa"] is not None else ""
+    facts = ", ".join(filter(None, (*reports_of(family).in_tree(device), numa)))
+    name = device["name"] if is_function and device["name"] != device["bdf"] else ""
+    text = printable(" ".join(filter(None, (family.kinds[device["kind"]], name, facts and f"({facts})"))))
     if device["status"] == "ok":
         return paint(text, "ok")
-    reasons = printable("; ".join(fault["problem"] for fault in device["faults"]) or "by policy")
+    reasons = printable("; ".join(fault["problem"] for fault in device["faults"]))
     return paint(
         f"{text} {device['status']}: {reasons}", "error" if device["status"] == "broken" else "warning"
     )

@@ -1,13 +1,11 @@
 """Ways into a container that is about to start."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from devhook.errors import BadInput, explain
-from devhook.linux import process, syscalls
+from devhook.linux import process
 from devhook.linux.mount_table import private_tmpfs
 from devhook.linux.rooted import Root, same_mount
 
@@ -21,8 +19,6 @@ class Container:
         self.name = name
         self.pid = pid
         self.rootfs = rootfs
-        # The pod or job that it belongs to.
-        self.labels: dict[str, str] = {}
         self.mount_label = self.process_label = ""
         # What its program will start with.
         self.env: Mapping[str, str] = {}

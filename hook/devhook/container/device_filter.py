@@ -4,8 +4,6 @@ Every attached program must allow an access, so a program of our own would grant
 read back, given a prefix that allows our nodes, and swapped in.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import struct

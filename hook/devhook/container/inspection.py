@@ -50,4 +50,6 @@ def _look(root: Root, node: Node, selinux: "Policy | None") -> Sight:
         if denial not in (0, errno.EACCES, errno.EPERM):
             raise OSError(denial, os.strerror(denial), node.path)
         on_nodev = bool(os.fstatvfs(place.fd).f_flag & os.ST_NODEV)
-        return Sight(*file, denial, on_nodev, selinux.denies(place.fd, node.access, node.mapped) if selinux else "")
+        return Sight(
+            *file, denial, on_nodev, selinux.denies(place.fd, node.access, node.mapped) if selinux else ""
+        )

@@ -4,21 +4,19 @@ They are mounted on a tmpfs and linked to. An empty mount point named like a lib
 container and break the next start from the same root; a dangling link is as good as no file.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
 
-from devhook.files import read_bytes
+from devhook.linux.files import read_bytes
 from devhook.linux.loader_formats import TRIPLETS
-from devhook.model.device import HostFile
 from devhook.linux.rooted import Place, Root, bind, fd_path, make_mount_point, make_read_only, same_mount
+from devhook.model.device import HostFile
 
 HOLDER = "/.devhook-driver"
 
 
-def add_files(root: Root, files: list[DriverFile], label: str) -> None:
+def add_files(root: Root, files: list[HostFile], label: str) -> None:
     with root.open(HOLDER, create_on=root.fd) as place:
         if len(place.trail) != 2 or f"/{place.name}" != HOLDER:
             raise OSError(errno.ELOOP, "the image has a link here", HOLDER)
@@ -41,7 +39,7 @@ def add_files(root: Root, files: list[DriverFile], label: str) -> None:
                 _provide(root, directory, name, file)
 
 
-def _cover_cached_copies(root: Root, files: list[DriverFile]) -> None:
+def _cover_cached_copies(root: Root, files: list[HostFile]) -> None:
     """The loader tries what the image's ld.so.cache names first, such as a directory of compatibility libraries."""
     by_name = {name: file for file in files for name in file.names}
     for path in _cached_paths(root):
@@ -72,11 +70,11 @@ def _version(name: str) -> int:
     return int(branch) if branch.isdecimal() else 0
 
 
-def _is_copy(found: Place, file: DriverFile) -> bool:
+def _is_copy(found: Place, file: HostFile) -> bool:
     return found.name.partition(".so")[0] == file.names[0].partition(".so")[0]
 
 
-def _cover(root: Root, found: Place, file: DriverFile) -> None:
+def _cover(root: Root, found: Place, file: HostFile) -> None:
     """The image's own copy is for some other driver. It is covered, and left unchanged."""
     if os.path.samestat(os.fstat(found.fd), os.stat(file.source)):
         return
@@ -102,7 +100,7 @@ def _library_directory(root: Root) -> str:
     return next((directory for directory in native if root.stat(f"{directory}/libc.so.6")), "/usr/lib")
 
 
-def _provide(root: Root, directory: Place, name: str, file: DriverFile) -> None:
+def _provide(root: Root, directory: Place, name: str, file: HostFile) -> None:
     path, target = f"{directory.path}/{name}", f"{HOLDER}/{name}"
     if existing := root.find(path):
         with existing:

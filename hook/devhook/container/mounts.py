@@ -1,7 +1,5 @@
 """A plan's nodes and covers, put into a live container's mount namespace."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
@@ -24,7 +22,7 @@ from devhook.plan.result import Plan
 def apply_mounts(plan: Plan, container: Container) -> None:
     if plan.files:
         # Now, for nothing may be imported from inside the container's namespace.
-        from devhook.apply.libraries import add_files
+        from devhook.container.libraries import add_files
 
     def inside(root: Root) -> None:
         _add_nodes(root, list(plan.nodes.values()), container)

@@ -1,23 +1,21 @@
 """Device rules for a live container's own cgroup."""
 
-from __future__ import annotations
-
 import errno
 
-from devhook.files import write_attribute
-
+from devhook.container.access import Container
 from devhook.container.oci_access import OciContainer
+from devhook.linux.files import write_attribute
 from devhook.model.device import Node
 
 
-def allow_nodes(nodes: list[Node], container: OtherContainer, theirs: list[Node]) -> str:
+def allow_nodes(nodes: list[Node], container: Container, theirs: list[Node]) -> str:
     """Returns why the rules will not survive a systemd reload, or "" if they will.
 
     `theirs` are nodes that an earlier hook allowed. Told of ours alone, systemd would revoke them at once.
     """
-    cgroup = container.cgroup
-    if cgroup.is_ours:
+    if not isinstance(container, OciContainer) or container.cgroup.is_ours:
         return ""  # It has no cgroup of its own, and may open whatever we may.
+    cgroup = container.cgroup
     directory = cgroup.directory()
     # The last part of "/a/path", or of the systemd driver's "slice:prefix:name".
     expected = container.cgroups_path.rstrip("/").replace(":", "/").rpartition("/")[2] or container.name
@@ -32,7 +30,7 @@ def allow_nodes(nodes: list[Node], container: OtherContainer, theirs: list[Node]
     programs: list[int] = []
     for path in directories:
         if cgroup.v2:
-            from devhook.apply.device_filter import extend
+            from devhook.container.device_filter import extend
 
             added = extend(path, [(node.major, node.minor) for node in nodes])
             programs = programs or added
@@ -42,6 +40,6 @@ def allow_nodes(nodes: list[Node], container: OtherContainer, theirs: list[Node]
     unit = directories[0].rpartition("/")[2]
     if not unit.endswith(".scope"):
         return ""
-    from devhook.apply.systemd import make_lasting
+    from devhook.container.systemd import make_lasting
 
     return make_lasting(unit, nodes + theirs, programs)

@@ -1,7 +1,6 @@
 """Grants that outlive `systemctl daemon-reload`, which rebuilds each scope's device filter."""
 
-from __future__ import annotations
-
+import contextlib
 import os
 
 from devhook.errors import explain
@@ -64,7 +63,5 @@ def link_by_number(nodes: list[Node]) -> None:
     """Older runc and systemd drop a rule with no /dev/char link, and udev makes none for GPUs."""
     os.makedirs("/dev/char", 0o755, exist_ok=True)
     for node in nodes:
-        try:
+        with contextlib.suppress(FileExistsError):
             os.symlink(f"..{node.path.removeprefix('/dev')}", f"/dev/char/{node.numbers}")
-        except FileExistsError:
-            pass

@@ -1,43 +1,41 @@
 """The enroot hook. It already runs in the container's user and mount namespaces, as its user."""
 
-from __future__ import annotations
-
 import os
+from collections.abc import Mapping
 
-from devhook.container import Container
+from devhook.container.access import Container
 from devhook.errors import BadInput
-from devhook.files import list_directory, read_attribute, read_document
-from devhook.flow import Attempt, provide
-from devhook.host import Host
-from devhook.inventory import rdma
+from devhook.families import FAMILIES, node_prefixes
+from devhook.flow import provide
+from devhook.install.stock_hooks import is_active_hook
 from devhook.linux import process
-from devhook.plan.target import Grants, Target
-from devhook.request import MELLANOX, Request, parse_env
+from devhook.linux.files import list_directory, read_attribute, read_document
+from devhook.model.target import Given, Target
+from devhook.report.attempt import Attempt
+from devhook.request import Request, parse_env
 
-STOCK_HOOK, NVIDIA_HOOK = "99-mellanox.sh", "98-nvidia.sh"
+_LIBRARY_TREES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64")
 
 
 def enroot(debug: bool = False) -> int:
     def work(attempt: Attempt) -> None:
-        environ, rootfs, pid = (
-            _from_enroot(name) for name in ("ENROOT_ENVIRON", "ENROOT_ROOTFS", "ENROOT_PID")
-        )
+        environ, rootfs, pid = map(_from_enroot, ("ENROOT_ENVIRON", "ENROOT_ROOTFS", "ENROOT_PID"))
         attempt.name = os.path.basename(rootfs.rstrip("/"))
+        attempt.labels = {"slurm_job": os.environ.get("SLURM_JOB_ID", "")}
+        env = parse_env(read_document(environ).split("\n"))
         # As in the stock hooks, the caller's variable wins over the image's, even when it is empty.
-        request = Request({**parse_env(read_document(environ).split("\n")), **os.environ})
-        if not request:
+        request = Request({**env, **os.environ})
+        attempt.asks_for_nothing = not request
+        mounts = _configured_mounts()
+        if not (request or any(path.startswith(node_prefixes()) for path in mounts)):
             return
-        if MELLANOX in request.selections and (stock := _active_hook(STOCK_HOOK)):
-            attempt.warnings.append(
-                f"enroot's {stock} is still active: it takes only indices, and can add another"
-                " adapter's nodes; try: devhook install enroot"
-            )
         if not (pid.isdecimal() and len(pid) < 11):
             raise BadInput(f"ENROOT_PID: {pid!r} is not a process id")
         container = Container(attempt.name, int(pid), rootfs)
-        container.labels = {"slurm_job": os.environ.get("SLURM_JOB_ID", "")}
         container.check("ENROOT_ROOTFS")
-        provide(attempt, request, _target(container), container)
+        container.env = env
+        container.image_is_complete = not any(_brings_libraries(path, env) for path in mounts)
+        provide(attempt, request, _target(container, mounts), container)
 
     return Attempt(debug).run(work)
 
@@ -48,42 +46,47 @@ def _from_enroot(name: str) -> str:
     return os.environ[name]
 
 
-def _active_hook(name: str) -> str:
+def _configured_mounts() -> dict[str, str]:
+    """The source of each mount that enroot makes after its hooks, by its destination."""
+    fstab = os.environ.get("ENROOT_MOUNTS")
+    # While hooks run, enroot keeps the administrator's entries in a second file.
+    text = f"{read_attribute(fstab)}\n{read_attribute(f'{fstab}~')}" if fstab else ""
+    rows = (line.split()[:2] for line in text.splitlines())
+    return {os.path.normpath(fields[-1]): fields[0] for fields in rows if fields and fields[0][0] != "#"}
+
+
+def _brings_libraries(path: str, env: Mapping[str, str]) -> bool:
+    searched = (*_LIBRARY_TREES, *filter(None, env.get("LD_LIBRARY_PATH", "").split(":")))
+    return any(f"{tree}/".startswith(f"{path}/") or path.startswith(f"{tree}/") for tree in searched)
+
+
+def _target(container: Container, mounts: dict[str, str]) -> Target:
+    pending = frozenset(path for path, source in mounts.items() if source.startswith("/dev/")) - {"/dev"}
+    return Target(
+        given=Given(pending | _mounted_nodes(container), whole_dev=not container.own_dev, pending=pending),
+        under_enroot=True,
+        under_slurm=bool(os.environ.get("SLURM_JOB_ID")),
+        earlier_hooks=frozenset(
+            name for family in FAMILIES for name in family.enroot_hooks if _is_active(name)
+        ),
+        memlock=None if process.is_host_root() else process.memlock_limit("self"),
+        own_network=bool(os.environ.get("ENROOT_UNSHARE_NET")),
+    )
+
+
+def _is_active(hook: str) -> bool:
     directories = os.environ.get("ENROOT_SYSCONF_PATH", "/etc/enroot"), os.environ.get("ENROOT_CONFIG_PATH")
-    paths = (f"{directory}/hooks.d/{name}" for directory in directories if directory)
-    return next(filter(is_active_hook, paths), "")
+    return any(is_active_hook(f"{directory}/hooks.d/{hook}") for directory in directories if directory)
 
 
-def is_active_hook(path: str) -> bool:
-    # `devhook install` leaves a note of its own in the stock hook's place.
-    return os.access(path, os.X_OK) and "devhook install" not in read_attribute(path)
-
-
-def _target(container: Container) -> Target:
-    target = Target()
-    target.grants = Grants(_other_grants(container), whole_dev=not container.own_dev)
-    target.toolkit = "before" if _active_hook(NVIDIA_HOOK) else ""
-    target.default_capabilities = ["utility"]
-    # The toolkit's limits on unprivileged containers do not apply to enroot's own hook either.
-    target.sys_admin = True
-    target.memlock = None if process.is_host_root() else process.memlock_limit("self")
-    target.own_network = bool(os.environ.get("ENROOT_UNSHARE_NET"))
-    if target.own_network and rdma.is_exclusive(Host()):
-        target.rdma_view = {}  # The namespace is new, so nothing has been moved into it.
-    return target
-
-
-def _other_grants(container: Container) -> set[str]:
-    """Nodes that earlier hooks have mounted, or that enroot's configuration is about to."""
-    paths = set()
-    if fstab := os.environ.get("ENROOT_MOUNTS"):
-        # While hooks run, enroot keeps the administrator's entries in a second file.
-        for line in f"{read_attribute(fstab)}\n{read_attribute(f'{fstab}~')}".splitlines():
-            fields = line.split()
-            if fields and fields[0].startswith("/dev/"):
-                paths.add(os.path.normpath(fields[:2][-1]))
-    if container.own_dev:
-        for directory in ("/dev", "/dev/infiniband", "/dev/vfio"):
-            entries = (f"{directory}/{name}" for name in list_directory(container.rootfs + directory))
-            paths.update(path for path in entries if not os.path.isdir(container.rootfs + path))
-    return paths - {"/dev"}
+def _mounted_nodes(container: Container) -> set[str]:
+    """Those that earlier hooks have put in."""
+    directories = (
+        ("/dev", *filter(None, (family.node_directory for family in FAMILIES))) if container.own_dev else ()
+    )
+    entries = (
+        f"{directory}/{name}"
+        for directory in directories
+        for name in list_directory(container.rootfs + directory)
+    )
+    return {path for path in entries if not os.path.isdir(container.rootfs + path)}

@@ -1,13 +1,12 @@
 """devhook-runtime: stands in for runc or crun, and passes on every call that it has no part in."""
 
-from __future__ import annotations
-
 import os
+import signal
 import sys
 
 from devhook.errors import BAD_INPUT, explain, printable
 from devhook.linux.child import callers_environment, find_program
-from devhook.runtime_argv import RuntimeCall
+from devhook.oci.runtime_argv import RuntimeCall
 
 # A link, not a policy key: a container that asks for nothing must start even if the policy is broken.
 RUNTIME_LINK = "/etc/devhook/runtime"
@@ -27,16 +26,16 @@ def wrap(arguments: list[str]) -> int:
             file=sys.stderr,
         )
         return BAD_INPUT
-    call = RuntimeCall(arguments)
+    call, env = RuntimeCall(arguments), callers_environment()
     if call.command in ("create", "run", "restore", "update") and not {"-h", "--help"} & set(call.rest):
-        from devhook.entry.spec_edits import edit_for
+        from devhook.entry.wrapper_edits import edit_for
 
-        if status := edit_for(call, runtime):
+        if status := edit_for(call, runtime, env):
             return status
         arguments = [*call.globals, call.command, *call.rest]
     _restore_signals()
     try:
-        os.execve(runtime, [runtime, *arguments], callers_environment())
+        os.execve(runtime, [runtime, *arguments], env)
     except OSError as error:
         print(f"devhook-runtime: {printable(explain(error))}", file=sys.stderr)
         return BAD_INPUT
@@ -50,7 +49,5 @@ def default_runtime() -> str:
 
 def _restore_signals() -> None:
     """Python ignores these two, and the container would inherit that."""
-    import signal
-
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

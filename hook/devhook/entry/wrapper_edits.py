@@ -1,109 +1,124 @@
 """The wrapper's work: put a plan's rules into the spec at `create`, and keep them at `update`."""
 
-from __future__ import annotations
-
 import json
 import os
+from contextlib import suppress
 
-from devhook.apply.spec import hook_entry, rule_entry
-from devhook.documents import load_json
-from devhook.entry.bundle import Bundle, is_our_hook
-from devhook.entry.restore import check_restorable
-from devhook.entry.saved_edits import HOOKS, RULES, Edits, earlier_edits, save, saved_rules, take_back
 from devhook.errors import BAD_INPUT, DONE, REFUSED, BadInput
-from devhook.flow import Attempt, settled_plan
-from devhook.host import Host
-from devhook.inventory import rdma
+from devhook.families import node_prefixes
+from devhook.flow import patient_plan
+from devhook.formats.documents import read_json
 from devhook.linux import process, syscalls
 from devhook.linux.child import callers_environment, run_program
-from devhook.plan.model import Plan
-from devhook.plan.target import Target
+from devhook.model.grant import INJECT
+from devhook.model.target import Pinned, Target
+from devhook.oci.bundle import Bundle, read_as
+from devhook.oci.caller import CHOICE_VARIABLE
+from devhook.oci.config import Config, read_rules
+from devhook.oci.pods import pod_labels
+from devhook.oci.restore import check_restorable
+from devhook.oci.runtime_argv import RuntimeCall, option
+from devhook.oci.saved_edits import HOOKS, RULES, Edits, earlier_edits, save, saved_rules, take_back
+from devhook.oci.spec_entries import hook_entry, rule_entry
+from devhook.oci.target import is_our_hook, target_of
+from devhook.plan.result import Plan
 from devhook.policy import load_policy
-from devhook.request import NVIDIA
-from devhook.runtime_argv import RuntimeCall, option
-from devhook.schemas.oci import RESOURCES
+from devhook.report.attempt import Attempt
+
+# The kernel's limit for one variable is 128 KiB.
+_MAX_CHOICE = 120_000
 
 
-def edit_for(call: RuntimeCall, runtime: str) -> int:
+def edit_for(call: RuntimeCall, runtime: str, env: dict[str, str]) -> int:
+    """May add to the call's arguments, and to the environment that the runtime will have."""
+    env.pop(CHOICE_VARIABLE, None)
     if call.command == "update":
         return _update(call, runtime)
+
+    def work(attempt: Attempt) -> None:
+        if (pinned := _edit_bundle(attempt, call)) and len(text := json.dumps(pinned)) < _MAX_CHOICE:
+            env[CHOICE_VARIABLE] = text
+
     attempt = Attempt()
     attempt.name, attempt.log = call.container, call.log
-    return attempt.run(lambda _: _edit_bundle(call))
+    return attempt.run(work)
+
+
+def _edit_bundle(attempt: Attempt, call: RuntimeCall) -> Pinned:
+    directory = os.path.abspath(option(call.rest, "bundle", "b"))
+    bundle = Bundle(directory, option(call.rest, "config", "f") or "config.json")
+    earlier, restoring = earlier_edits(bundle), call.command == "restore"
+    is_readable_by_hook = os.path.basename(bundle.path) == "config.json"
+    if bundle.request and not is_readable_by_hook:
+        raise BadInput(f"{bundle.path}: the hook that verifies devices can read only a bundle's config.json")
+    # A bundle can be started again, after its request or the host's numbers have changed.
+    if bundle.request or earlier.keys() - {HOOKS}:
+        return _rewrite(attempt, bundle, earlier, restoring)
+    with suppress(BadInput, OSError):  # It asks for nothing, so it starts without its checks.
+        if earlier or (is_readable_by_hook and _target(bundle.config()).holds_under(node_prefixes())):
+            _rewrite(attempt, bundle, earlier, restoring)
+    return {}
+
+
+def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool) -> Pinned:
+    attempt.labels = pod_labels(bundle.config())
+    take_back(bundle, earlier)
+    config = bundle.config()
+    target = _target(config)
+    edits: Edits = {}
+    pinned: Pinned = {}
+    if bundle.request and not config.is_for_vm:
+        plan = patient_plan(bundle.request, load_policy(), target)
+        if restoring or not any(grant.scan.provisional for grant in plan.grants):
+            if plan.problems:
+                raise plan.refusal()
+            if restoring:
+                check_restorable(plan, target.given)
+            else:
+                edits, pinned = _rule_edits(plan, target), _choice(plan)
+    needs_hook = not restoring and (bundle.request or target.holds_under(node_prefixes()))
+    if needs_hook and not any(map(is_our_hook, config.hooks)):
+        # The hook makes the nodes too. The runtime would follow an image's link into a volume to make them.
+        edits[HOOKS] = [hook_entry()]
+    save(bundle, edits)
+    return pinned
+
+
+def _target(config: Config) -> Target:
+    target = target_of(config, process.is_host_root(), process.memlock_limit("self"))
+    # Where its user namespace is joined by path, only the hook can tell who its user is.
+    return target._replace(user=None) if "user" in config.namespaces and not config.uid_map else target
+
+
+def _rule_edits(plan: Plan, target: Target) -> Edits:
+    nodes = list(plan.nodes.values())
+    if nodes and not target.rootless and os.path.isdir("/run/systemd/system"):
+        from devhook.container.systemd import link_by_number
+
+        link_by_number(nodes)
+    rules = [rule_entry(node) for node in nodes if not target.given.permits(node)]
+    return {RULES: rules} if rules else {}
+
+
+def _choice(plan: Plan) -> Pinned:
+    return {
+        grant.family: [
+            [device.label for device in part] for part in (grant.choice.named, grant.choice.implied)
+        ]
+        for grant in plan.grants
+        if grant.choice.mode == INJECT
+    }
 
 
 def _update(call: RuntimeCall, runtime: str) -> int:
     try:
         _keep_rules(call, runtime)
     except Exception as error:
-        from devhook.report import Report
+        from devhook.report.events import Events
 
-        Report(call.container, call.log).failed_update(error)
+        Events({"container": call.container}, call.log).failed_update(error)
         return BAD_INPUT if isinstance(error, BadInput) else REFUSED
     return DONE
-
-
-def _edit_bundle(call: RuntimeCall) -> None:
-    directory = os.path.abspath(option(call.rest, "bundle", "b"))
-    bundle = Bundle(directory, option(call.rest, "config", "f") or "config.json")
-    earlier, restoring = earlier_edits(bundle), call.command == "restore"
-    if bundle.request and os.path.basename(bundle.path) != "config.json":
-        raise BadInput(f"{bundle.path}: the hook that verifies devices can read only a bundle's config.json")
-    # A bundle can be started again, after its request or the host's numbers have changed.
-    if bundle.request or earlier.keys() - {HOOKS}:
-        _rewrite(bundle, earlier, restoring)
-    elif earlier or _is_recorded(bundle):
-        try:
-            _rewrite(bundle, earlier, restoring)
-        except (BadInput, OSError):
-            pass  # It asks for nothing, so it starts without its record.
-
-
-def _is_recorded(bundle: Bundle) -> bool:
-    return bool(bundle.request) or "void" in bundle.request.words(NVIDIA)
-
-
-def _rewrite(bundle: Bundle, earlier: Edits, restoring: bool) -> None:
-    bundle.validate()
-    take_back(bundle, earlier)
-    edits: Edits = {}
-    if bundle.request and not bundle.is_for_vm():
-        target = _target(bundle)
-        if restoring:
-            check_restorable(_plan(bundle, target), target.grants)
-        else:
-            edits = _rule_edits(bundle, target)
-    if _is_recorded(bundle) and not restoring and not any(map(is_our_hook, bundle.hooks())):
-        # The hook makes the nodes too. The runtime would follow an image's link into a volume to make them.
-        edits[HOOKS] = [hook_entry()]
-    save(bundle, edits)
-
-
-def _target(bundle: Bundle) -> Target:
-    target = bundle.target(process.is_host_root(), process.memlock_limit("self"))
-    if bundle.unshares("user") and not bundle.items("linux", "uidMappings"):
-        target.user = None  # Its namespace is joined by path, so only the hook can tell who its user is.
-    return target
-
-
-def _plan(bundle: Bundle, target: Target) -> Plan:
-    plan = settled_plan(bundle.request, load_policy(), target)
-    if plan.problems:
-        raise plan.refusal(plan.problems)
-    return plan
-
-
-def _rule_edits(bundle: Bundle, target: Target) -> Edits:
-    if target.own_network and rdma.is_exclusive(Host()):
-        # Which adapters are the container's own shows only once its namespace exists.
-        return {}
-    nodes = list(_plan(bundle, target).nodes.values())
-    if nodes and not target.rootless and os.path.isdir("/run/systemd/system"):
-        from devhook.apply.systemd import link_by_number
-
-        link_by_number(nodes)
-    rules = [rule_entry(node) for node in nodes if not target.grants.permits(node)]
-    return {RULES: rules} if rules else {}
 
 
 def _keep_rules(call: RuntimeCall, runtime: str) -> None:
@@ -117,8 +132,8 @@ def _keep_rules(call: RuntimeCall, runtime: str) -> None:
     rules = saved_rules(bundle) if bundle else []
     if not rules:
         return
-    resources = load_json(source, RESOURCES)
-    if resources.get("devices"):
+    resources = read_json(source)
+    if read_as(read_rules, resources, "resources", source):
         resources["devices"] += [rule for rule in rules if rule not in resources["devices"]]
     edited = syscalls.memfd_create("resources")
     os.write(edited, json.dumps(resources).encode())

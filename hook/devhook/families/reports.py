@@ -95,7 +95,10 @@ def reports_of(family: Family) -> Reports:
 
 def narrow_link(device: Device, lanes: tuple[int, int]) -> list[Finding]:
     now, best = lanes
-    text, remedy = f"its PCIe link has {now} lanes, and can have {best}", f"reseat it; lspci -vv -s {device.bdf}"
+    text, remedy = (
+        f"its PCIe link has {now} lanes, and can have {best}",
+        f"reseat it; lspci -vv -s {device.bdf}",
+    )
     return [LINK_DEGRADED.finding(device.label, text, remedy)] if 0 < now < best else []
 
 

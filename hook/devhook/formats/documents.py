@@ -17,7 +17,9 @@ def read_json(path: str) -> Json:
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cause = "it ends too early" if cut else error.msg.removesuffix(" at")
-        raise BadInput(f"{name}: not valid JSON: {cause} at line {error.lineno}, column {error.colno}") from None
+        raise BadInput(
+            f"{name}: not valid JSON: {cause} at line {error.lineno}, column {error.colno}"
+        ) from None
     except RecursionError:
         raise BadInput(f"{name}: nested too deeply") from None
     except ValueError:

@@ -25,7 +25,9 @@ def read_node(
     try:
         kind, uid, gid, device = host.stat(path) or (0, 0, 0, 0)
         sound = stat.S_ISCHR(kind) and os.major(device) == major and os.minor(device) == minor
-        return Node(*listing, kind, device, uid, gid, host.denial(path, access) if sound else 0, mapped=mapped)
+        return Node(
+            *listing, kind, device, uid, gid, host.denial(path, access) if sound else 0, mapped=mapped
+        )
     except OSError as error:
         return Node(*listing, unreadable=unreadable(path, error))
 
@@ -44,7 +46,9 @@ def sysfs_node(
         numbers = host.read(f"{entry}/dev")
     except OSError as error:
         return Node(path, remedy=remedy, optional=optional, unreadable=unreadable(path, error))
-    return read_node(host, path, numbers, remedy, witness or (f"{entry}/dev", numbers), optional, mapped=mapped)
+    return read_node(
+        host, path, numbers, remedy, witness or (f"{entry}/dev", numbers), optional, mapped=mapped
+    )
 
 
 def misc_node(host: Host, path: str, module: str) -> Node:

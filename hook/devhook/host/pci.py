@@ -26,7 +26,9 @@ class Function(NamedTuple):
         device = Device(kind, self.bdf, self.bdf, self.path, (self.bdf,))
         if self.driver:
             remedy = f"select another, or bind it to {module}"
-            return device._replace(foreign=UNAVAILABLE.finding(self.bdf, f"it is bound to {self.driver}", remedy))
+            return device._replace(
+                foreign=UNAVAILABLE.finding(self.bdf, f"it is bound to {self.driver}", remedy)
+            )
         said = self.bdf, "it has no driver", f"modprobe {module}; dmesg | grep {self.bdf}"
         if self.virtual:
             return device._replace(foreign=UNAVAILABLE.finding(*said))
@@ -46,7 +48,9 @@ def functions(
                 driver, virtual = host.link_name(f"{path}/driver"), bool(host.readlink(f"{path}/physfn"))
                 found.append(Function(bdf, pci_class, path, vendor, model, driver, virtual))
         except OSError as error:
-            unread.append(Device(kind, bdf, bdf, f"{DEVICES}/{bdf}", (bdf,), faults=(unreadable(bdf, error),)))
+            unread.append(
+                Device(kind, bdf, bdf, f"{DEVICES}/{bdf}", (bdf,), faults=(unreadable(bdf, error),))
+            )
     return found, unread
 
 
@@ -95,7 +99,11 @@ def numa_node(host: Host, bdf: str) -> int | None:
 def lanes(host: Host, bdf: str) -> tuple[int, int]:
     """How wide a function's link is, and how wide it and its slot can make it. 0 where that is not known."""
     path = host.follow(f"{DEVICES}/{bdf}") if bdf else ""
-    files = (f"{path}/current_link_width", f"{path}/max_link_width", f"{path.rpartition('/')[0]}/max_link_width")
+    files = (
+        f"{path}/current_link_width",
+        f"{path}/max_link_width",
+        f"{path.rpartition('/')[0]}/max_link_width",
+    )
     widths = [host.read(file) if path else "" for file in files]
     # Functions with no link of their own say 0, 63 or 255.
     now, own, slot = (int(text) if text.isdecimal() and int(text) <= 32 else 0 for text in widths)

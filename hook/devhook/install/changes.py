@@ -1,22 +1,17 @@
 """Changes to the machine's files, made all or not at all, and remembered so that they can be undone."""
 
-from __future__ import annotations
-
 import json
 import os
 import stat
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from devhook.documents import load_json
-from devhook.files import write_atomically
-from devhook.schemas import COUNT, TEXT, array, mapping, nullable, record
-from devhook.wiring import points_at_package
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
+from devhook.formats.documents import load_json
+from devhook.formats.schema import COUNT, TEXT, array, mapping, nullable, record
+from devhook.install.guards import points_at_package
+from devhook.linux.files import write_atomically
+from devhook.model import Json
 
 LEDGER = "/etc/devhook/installed.json"
 

@@ -6,16 +6,16 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from devhook.documents import load_json
-from devhook.entry.enroot import STOCK_HOOK, is_active_hook
-from devhook.errors import BadInput
-from devhook.files import read_attribute
-from devhook.health import Finding
+from devhook.errors import REFUSE, WARN, BadInput, Finding
+from devhook.formats.documents import load_json
+from devhook.formats.schema import TEXT, array, whole
+from devhook.install.engines import ENGINES, OCI_ENGINES, enroot_hooks, is_installed
+from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, command_of
+from devhook.install.stock_hooks import active_rivals
+from devhook.linux.files import read_attribute
 from devhook.linux.process import is_host_root
+from devhook.model.checks import SET_UP
 from devhook.policy import POLICY_PATH
-from devhook.schemas import TEXT, array, whole
-from devhook.wiring import ENROOT_HOOK, HOOK_JSON, command_of
-from devhook.wiring.engines import ENGINES, OCI_ENGINES, enroot_hooks, is_installed
 
 _HOOK_FILE = whole(
     version={"type": "string", "enum": ["1.0.0"]},
@@ -27,20 +27,24 @@ _NOBODY = 65534
 OPEN_POLICY = f"chmod a+rX {os.path.dirname(POLICY_PATH)} {POLICY_PATH}"
 
 
-def wiring_findings(engines: list[str] | None) -> list[Finding]:
-    findings = []
+def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]]:
+    """The engines that call the hook, and what is wrong."""
+    wired, findings = [], []
     for engine in filter(engines.__contains__ if engines else is_installed, ENGINES):
         faults = list(wiring_faults(engine))
-        findings += [Finding("error", engine, fault, f"devhook install {engine}") for fault in faults]
-        findings += [] if faults else [Finding("ok", engine, "it calls the hook")]
+        findings += [SET_UP.finding(engine, fault, f"devhook install {engine}") for fault in faults]
+        wired += [] if faults else [engine]
         if engine != "crio" and is_policy_closed():
             # A site may run podman only as root.
-            level = "error" if engine == "enroot" else "warning"
-            findings.append(Finding(level, engine, f"users cannot read {POLICY_PATH}", OPEN_POLICY))
-    remedy = "install one, or use devhook-runtime or CDI"
-    return findings or [
-        Finding("warning", "engines", "none of podman, CRI-O and enroot is installed", remedy)
-    ]
+            level = REFUSE if engine == "enroot" else WARN
+            findings.append(SET_UP.finding(engine, f"users cannot read {POLICY_PATH}", OPEN_POLICY, level))
+    if not (wired or findings):
+        text, remedy = (
+            "none of podman, CRI-O and enroot is installed",
+            "install one, or use devhook-runtime or CDI",
+        )
+        findings.append(SET_UP.finding("engines", text, remedy, WARN))
+    return wired, findings
 
 
 def wiring_faults(engine: str) -> Iterator[str]:
@@ -58,7 +62,7 @@ def wiring_faults(engine: str) -> Iterator[str]:
         yield f"{guard} does not run devhook"
     elif failure := why_it_cannot_run(command, engine):
         yield failure
-    if engine == "enroot" and is_active_hook(stock := f"{enroot_hooks()}/{STOCK_HOOK}"):
+    for stock in active_rivals(enroot_hooks()) if engine == "enroot" else ():
         yield f"the stock hook {stock} is active"
     if oci := OCI_ENGINES.get(engine):
         read = oci.hook_directories()

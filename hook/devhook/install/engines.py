@@ -8,9 +8,9 @@ import tomllib
 from dataclasses import dataclass
 
 from devhook.errors import BadInput
-from devhook.files import read_document
+from devhook.install.guards import HOOK_JSON
 from devhook.linux.child import find_program
-from devhook.wiring import HOOK_JSON
+from devhook.linux.files import read_document
 
 ENGINES = ("podman", "crio", "enroot")
 DEFAULT_HOOKS = "/usr/share/containers/oci/hooks.d"

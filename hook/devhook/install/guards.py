@@ -1,9 +1,11 @@
-"""How the engines come to call the hook. The hook files here are links to those at the top of the tree."""
+"""The shipped hook files, made to run this very devhook for every family that it has."""
 
 import json
+import re
 import shlex
 from importlib.resources import files
 
+from devhook.families import node_prefixes, variables
 from devhook.linux.child import own_command
 
 HOOK_JSON, OCI_GUARD, ENROOT_HOOK = "zz-devhook.json", "oci-hook", "99-devhook.sh"
@@ -14,13 +16,28 @@ def points_at_package(text: str) -> bool:
     return _PACKAGED_PROGRAM in text or _PACKAGED_GUARD in text
 
 
+def shipped(name: str) -> str:
+    return files("devhook.install").joinpath(name).read_text()
+
+
+def for_registry(script: str) -> str:
+    """A guard, made to look for every family's variables and nodes."""
+    suffix = "_VISIBLE_DEVICES"
+    signs = dict.fromkeys(
+        (*(suffix if name.endswith(suffix) else name for name in variables()), *node_prefixes())
+    )
+    script = re.sub(
+        r"set -- -e .*", "set -- " + " ".join(f"-e {shlex.quote(sign)}" for sign in signs), script
+    )
+    return re.sub(r'(?<=if \[ -z ")[^"]*', "".join(f"${{{name}-}}" for name in variables()), script)
+
+
 def guard_script(name: str) -> str:
-    """A shipped shell guard, made to run this very devhook."""
-    return files(__name__).joinpath(name).read_text().replace(_PACKAGED_PROGRAM, shlex.join(own_command()))
+    return for_registry(shipped(name)).replace(_PACKAGED_PROGRAM, shlex.join(own_command()))
 
 
 def hook_json(guard: str) -> str:
-    document = json.loads(files(__name__).joinpath(HOOK_JSON).read_text())
+    document = json.loads(shipped(HOOK_JSON))
     document["hook"]["path"] = guard
     return json.dumps(document, indent=2) + "\n"
 

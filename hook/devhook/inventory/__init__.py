@@ -1,6 +1,6 @@
 """What the host has. A family is loaded and read only when something needs it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from devhook.errors import BadInput
 from devhook.families import FAMILIES, family_named
@@ -16,12 +16,23 @@ from devhook.request import Request
 class Inventory:
     """It keeps nothing that it has read, so no plan can affect another."""
 
-    def __init__(self, host: Host, driver_root: str = "/", rdma_view: Mapping[str, object] | None = None) -> None:
+    def __init__(
+        self, host: Host, driver_root: str = "/", rdma_view: Mapping[str, object] | None = None
+    ) -> None:
         self.host = host
         self._overrides = {"view": rdma_view} | ({} if driver_root == "/" else {"driver_root": driver_root})
 
-    def read(self, request: Request, policy: Policy, target: Target, purpose: str = START) -> Facts:
-        terms = {f.name: terms_for(f, request, policy, target, purpose, self._overrides) for f in FAMILIES}
+    def read(
+        self,
+        request: Request,
+        policy: Policy,
+        target: Target,
+        purpose: str = START,
+        only: Collection[str] = (),
+    ) -> Facts:
+        """`only` confines a purpose to some families. The others are then read only if those need them."""
+        purposes = ((family, START if only and family.name not in only else purpose) for family in FAMILIES)
+        terms = {f.name: terms_for(f, request, policy, target, own, self._overrides) for f, own in purposes}
         return read_facts(self.host, terms)
 
     def everything(self) -> list[Device]:

@@ -17,7 +17,12 @@ Facts = dict[str, tuple[Terms, Scan]]
 
 
 def terms_for(
-    family: Family, request: Request, policy: Policy, target: Target, purpose: str, overrides: Mapping[str, object]
+    family: Family,
+    request: Request,
+    policy: Policy,
+    target: Target,
+    purpose: str,
+    overrides: Mapping[str, object],
 ) -> Terms:
     allowed = bool(target.namespace) and target.namespace in policy.allow_namespaces
     # Each device from one of our CDI specs is checked by a hook of its own.
@@ -47,7 +52,9 @@ def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
         is_wanted = own.selections or own.holding or own.needed or own.purpose != START
         if is_wanted and family.name not in facts:
             facts[family.name] = own, _read(host, family, own, placing)
-            needed.update(facts[family.name][1].needs if own.selections or own.needed else ())
+            needed.update(
+                facts[family.name][1].needs if own.selections or own.needed or own.surveying else ()
+            )
     return {family.name: facts[family.name] for family in families if family.name in facts}
 
 
@@ -55,7 +62,9 @@ def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:
     try:
         scan = family.steps().read(host, terms)
         if placing or terms.surveying:
-            devices, idle = (tuple(_placed(host, d, placing) for d in group) for group in (scan.devices, scan.idle))
+            devices, idle = (
+                tuple(_placed(host, d, placing) for d in group) for group in (scan.devices, scan.idle)
+            )
             return scan._replace(devices=devices, idle=idle)
     except OSError as error:
         return Scan(failure=unreadable(HOST, error))

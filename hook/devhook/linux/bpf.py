@@ -1,7 +1,5 @@
 """The bpf(2) commands for a cgroup's device filter."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

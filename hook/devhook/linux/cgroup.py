@@ -1,13 +1,11 @@
 """The cgroup that decides which devices a process may open."""
 
-from __future__ import annotations
-
 import errno
 import os
 from functools import cached_property
 
-from devhook.files import read_attribute, write_attribute
 from devhook.linux import process
+from devhook.linux.files import read_attribute, write_attribute
 
 
 class Cgroup:

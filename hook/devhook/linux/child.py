@@ -1,7 +1,5 @@
 """Work that happens in another process: what changes namespaces or identity, may hang, or is a program."""
 
-from __future__ import annotations
-
 import errno
 import marshal
 import os
@@ -10,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from devhook.files import MAX_DOCUMENT, drain, read_bytes
+from devhook.linux.files import MAX_DOCUMENT, drain, read_bytes
 
 T = TypeVar("T")
 

@@ -1,11 +1,9 @@
 """Small file operations that several parts share."""
 
-from __future__ import annotations
-
 import os
 
 from devhook.errors import BadInput
-from devhook.temporaries import create_held, sweep
+from devhook.linux.temporaries import create_held, sweep
 
 MAX_DOCUMENT = 16 << 20
 # Only these mean that something is not there. The last is for a process that ends while it is read.

@@ -2,7 +2,7 @@
 
 import os
 
-from devhook.files import read_bytes
+from devhook.linux.files import read_bytes
 
 # A Kubernetes node can have tens of thousands of mounts.
 _MAX_BYTES = 1 << 30

@@ -1,7 +1,5 @@
 """Paths inside a container, resolved one descriptor at a time so that no link leads out of its root."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -6,7 +6,7 @@ access(2) cannot tell: it answers for the caller, and a hook runs in the runtime
 import errno
 import os
 
-from devhook.files import ABSENT, drain, exists, read_attribute
+from devhook.linux.files import ABSENT, drain, exists, read_attribute
 
 _SELINUXFS = "/sys/fs/selinux"
 _CLASS = "class/chr_file"

@@ -1,7 +1,5 @@
 """System calls that Python lacks, at least when built for glibc 2.17, or has only in a slow module."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 
@@ -12,6 +10,8 @@ CAP_DAC_OVERRIDE, CAP_IPC_LOCK = 1, 14
 
 _AT_FDCWD = -100
 _AF_UNIX, _SOCK_DGRAM, _MSG_DONTWAIT = 1, 2, 0x40
+# Changed attributes, closed after writing, moved from, moved to, created, deleted.
+_IN_ANY_CHANGE = 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
 _CAPABILITY_VERSION_3 = 0x20080522
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # On every architecture.
 # glibc has had a function for it only since 2.27.
@@ -68,6 +68,14 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_getfd(pidfd: int, fd: int) -> int:
     return checked(libc.syscall(*map(ctypes.c_long, (_PIDFD_GETFD, pidfd, fd, 0))), "pidfd_getfd")
+
+
+def inotify_init() -> int:
+    return checked(libc.inotify_init1(os.O_CLOEXEC), "inotify")
+
+
+def inotify_watch(fd: int, directory: str) -> None:
+    checked(libc.inotify_add_watch(fd, os.fsencode(directory), _IN_ANY_CHANGE), directory)
 
 
 def send_datagram(path: str, data: bytes) -> None:

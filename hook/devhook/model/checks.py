@@ -53,4 +53,6 @@ def unreadable(subject: str, error: OSError) -> Finding:
 
 
 def in_flux(subject: str, sign: str) -> Finding:
-    return IN_FLUX.finding(subject, f"it is arriving or leaving: {sign}", "start again once it has settled; dmesg")
+    return IN_FLUX.finding(
+        subject, f"it is arriving or leaving: {sign}", "start again once it has settled; dmesg"
+    )

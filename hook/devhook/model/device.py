@@ -12,6 +12,21 @@ from devhook.model.checks import DEVICE_NODE, UNAVAILABLE
 READ_WRITE = os.R_OK | os.W_OK
 
 
+class Sight(NamedTuple):
+    """What a container has at a node's path."""
+
+    # Its st_mode and st_rdev, or 0 if there is nothing.
+    file_mode: int = 0
+    file_device: int = 0
+    uid: int = 0
+    gid: int = 0
+    # As for a Node. With nothing there, EACCES means that the directory is closed.
+    denial: int = 0
+    on_nodev: bool = False
+    # The file's label, if SELinux denies the container its use.
+    denied_label: str = ""
+
+
 class Node(NamedTuple):
     """A character device that the kernel lists, and what the host's /dev has under its name."""
 
@@ -87,6 +102,10 @@ class Node(NamedTuple):
         remedy = f"rm {self.path}; {self.remedy}"
         return DEVICE_NODE.finding(subject, self.fault, remedy, cause=f"{self.name} is stale")
 
+    def sight(self) -> Sight:
+        """As the process that read it sees it."""
+        return Sight(self.file_mode, self.file_device, self.uid, self.gid, self.denial)
+
     def as_json(self) -> Json:
         return {"path": self.path, "major": max(self.major, 0), "minor": max(self.minor, 0)}
 
@@ -148,18 +167,3 @@ def outside_cgroup(label: str, first: Node) -> Finding | None:
         return None
     remedy = "ask the scheduler for it (--gres), or select another"
     return UNAVAILABLE.finding(label, "it is outside this job's cgroup", remedy)
-
-
-class Sight(NamedTuple):
-    """What a container has at a node's path."""
-
-    # Its st_mode and st_rdev, or 0 if there is nothing.
-    file_mode: int = 0
-    file_device: int = 0
-    uid: int = 0
-    gid: int = 0
-    # As for a Node. With nothing there, EACCES means that the directory is closed.
-    denial: int = 0
-    on_nodev: bool = False
-    # The file's label, if SELinux denies the container its use.
-    denied_label: str = ""

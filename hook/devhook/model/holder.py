@@ -20,4 +20,9 @@ class Holder(NamedTuple):
     def metric_labels(self) -> dict[str, str]:
         """Named as dcgm-exporter names them."""
         labels = {name: self.labels.get(name, "") for name in ("namespace", "pod", "container")}
-        return {**labels, "hpc_job": self.labels.get("slurm_job", ""), "container_id": self.id, "uid": str(self.uid)}
+        return {
+            **labels,
+            "hpc_job": self.labels.get("slurm_job", ""),
+            "container_id": self.id,
+            "uid": str(self.uid),
+        }

@@ -41,7 +41,9 @@ def parse_selection(variable: str, value: str, takes_auto: bool = False) -> Sele
     # As in NVIDIA's toolkit, the first of these two decides.
     keyword = next((word for word in lowered if word in ("all", "none")), "")
     if keyword == "none":
-        reading = "`none` wins, so the rest is ignored and it selects nothing" if len(set(lowered)) > 1 else ""
+        reading = (
+            "`none` wins, so the rest is ignored and it selects nothing" if len(set(lowered)) > 1 else ""
+        )
         return Selection(variable, value, none=True, reading=reading)
     auto = takes_auto and "auto" in lowered
     keywords = ("all", "none", "auto") if auto else ("all", "none")
@@ -51,7 +53,9 @@ def parse_selection(variable: str, value: str, takes_auto: bool = False) -> Sele
     if "none" in lowered:
         reading = "`all` comes first, so `none` is ignored"
     elif named and words[0].startswith("^"):
-        reading = "^ excludes only the entry that it is on, not the whole list as in NCCL, so the rest is selected"
+        reading = (
+            "^ excludes only the entry that it is on, not the whole list as in NCCL, so the rest is selected"
+        )
     return Selection(variable, value, named, excluded, everything, auto, reading=reading)
 
 

@@ -26,6 +26,8 @@ class Given(NamedTuple):
     whole_dev: bool = False
     # None where no device cgroup applies.
     rules: tuple[DeviceRule, ...] | None = None
+    # Those of the paths that are bound from the host only after the hook has run.
+    pending: frozenset[str] = frozenset()
 
     def presents(self, node: Node) -> bool:
         if not self.paths:

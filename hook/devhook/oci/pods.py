@@ -12,7 +12,8 @@ def pod_labels(config: Config) -> dict[str, str]:
     return {
         "namespace": pod_namespace(config) or "",
         "pod": notes.get("io.kubernetes.pod.name") or notes.get("io.kubernetes.cri.sandbox-name", ""),
-        "container": notes.get("io.kubernetes.container.name") or notes.get("io.kubernetes.cri.container-name", ""),
+        "container": notes.get("io.kubernetes.container.name")
+        or notes.get("io.kubernetes.cri.container-name", ""),
     }
 
 

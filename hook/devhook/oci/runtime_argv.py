@@ -1,7 +1,5 @@
 """As much of runc's and crun's command line as devhook needs."""
 
-from __future__ import annotations
-
 _GLOBALS_WITH_VALUE = ("root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager")
 
 

@@ -132,6 +132,8 @@ def _entries(bundle: Bundle, path: str) -> list[Json]:
 
 def _is_edits(value: object) -> bool:
     return isinstance(value, dict) and all(
-        path in (DEVICES, RULES, HOOKS) and isinstance(entries, list) and all(isinstance(e, dict) for e in entries)
+        path in (DEVICES, RULES, HOOKS)
+        and isinstance(entries, list)
+        and all(isinstance(e, dict) for e in entries)
         for path, entries in value.items()
     )

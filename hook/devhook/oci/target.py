@@ -9,7 +9,9 @@ from devhook.oci.config import Config
 from devhook.oci.pods import pod_namespace
 
 
-def target_of(config: Config, rootful: bool, inherited_memlock: int | None = None, under_crun: bool = False) -> Target:
+def target_of(
+    config: Config, rootful: bool, inherited_memlock: int | None = None, under_crun: bool = False
+) -> Target:
     sys_admin = "CAP_SYS_ADMIN" in config.capabilities["bounding"]
     unlimited = rootful and _keeps(config, "CAP_IPC_LOCK") and "user" not in config.namespaces
     ours = next((number for number, hook in enumerate(config.hooks) if is_our_hook(hook)), len(config.hooks))
@@ -52,8 +54,18 @@ def _names(hooks: Iterable[tuple[str, ...]]) -> frozenset[str]:
 def _user(config: Config, under_crun: bool) -> User:
     # podman writes this for every runtime, and runc drops the groups all the same.
     keeps_groups = under_crun and config.annotations.get("run.oci.keep_original_groups") == "1"
-    groups, overrides_modes = None if keeps_groups else config.additional_gids, _keeps(config, "CAP_DAC_OVERRIDE")
-    return User(config.uid, config.gid, groups, overrides_modes, config.uid_map or IDENTITY, config.gid_map or IDENTITY)
+    groups, overrides_modes = (
+        None if keeps_groups else config.additional_gids,
+        _keeps(config, "CAP_DAC_OVERRIDE"),
+    )
+    return User(
+        config.uid,
+        config.gid,
+        groups,
+        overrides_modes,
+        config.uid_map or IDENTITY,
+        config.gid_map or IDENTITY,
+    )
 
 
 def _keeps(config: Config, capability: str) -> bool:

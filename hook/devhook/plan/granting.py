@@ -35,10 +35,24 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
             if not node.unreadable and (node.absent or not node.listed):
                 absent[node.path] = node
     audits = () if choice.mode == DEFER else tuple(granting.audits(choice, devices))
-    by_spec = [a.device for a in audits if not a.required and (a.unasked or terms.target.given.holds(a.nodes[0]))]
+    by_spec = [
+        a.device for a in audits if not a.required and (a.unasked or terms.target.given.holds(a.nodes[0]))
+    ]
     files = tuple(file for edits in wanted for file in edits.files)
     held = (*devices, *by_spec)
-    return Grant(family.name, terms, scan, choice, nodes, files, audits, tuple(findings), tuple(absent.values()), held, {})
+    return Grant(
+        family.name,
+        terms,
+        scan,
+        choice,
+        nodes,
+        files,
+        audits,
+        tuple(findings),
+        tuple(absent.values()),
+        held,
+        {},
+    )
 
 
 def _why_not(subject: str, node: Node, target: Target) -> Finding | None:
@@ -49,7 +63,10 @@ def _why_not(subject: str, node: Node, target: Target) -> Finding | None:
             return finding._replace(text=f"{finding.text}; a start will make it", level=WARN)
         return finding
     if node.denial == errno.EPERM:
-        text, remedy = f"{node.path} is outside this job's cgroup", "add it to the device's File= in gres.conf"
+        text, remedy = (
+            f"{node.path} is outside this job's cgroup",
+            "add it to the device's File= in gres.conf",
+        )
     elif target.shuts_out(node):
         user = f"uid {target.user.uid}" if target.user else "this user"
         text = f"{node.path} is closed to {user}: mode {node.mode:04o}, owner {node.uid}:{node.gid}"
@@ -71,7 +88,11 @@ class _Granting:
 
     def faults(self, device: Device) -> Sequence[Finding]:
         if device.doubt and self.terms.deny and not device.faults:
-            return [UNREADABLE.finding(device.label, f"policy may deny it: {device.doubt}", "start it again; dmesg")]
+            return [
+                UNREADABLE.finding(
+                    device.label, f"policy may deny it: {device.doubt}", "start it again; dmesg"
+                )
+            ]
         return device.faults
 
     def shared_needs(self, devices: Sequence[Device]) -> Edits:
@@ -112,7 +133,10 @@ class _Granting:
 
     def _needs(self, device: Device) -> tuple[tuple[Node, ...], tuple[Finding, ...]]:
         """An optional node need not be there, but one that was given should be sound."""
-        paths, parts = self.terms.target.given.paths, (self.steps.needs(device, self.scan, self.terms), self.shared_needs([device]))
+        paths, parts = (
+            self.terms.target.given.paths,
+            (self.steps.needs(device, self.scan, self.terms), self.shared_needs([device])),
+        )
         nodes = tuple(
             node._replace(extra=True) if node.optional else node
             for part in parts

@@ -14,7 +14,9 @@ def plan_grants(facts: Facts) -> list[Grant]:
     peers, grants = peers_of(facts), []
     referred: list[Device] = []
     brought: set[str] = set()
-    needed = {role for terms, scan in facts.values() if terms.selections or terms.needed for role in scan.needs}
+    needed = {
+        role for terms, scan in facts.values() if terms.selections or terms.needed for role in scan.needs
+    }
     for name, (terms, scan) in facts.items():
         family = family_named(name)
         if scan.failure:
@@ -28,7 +30,9 @@ def plan_grants(facts: Facts) -> list[Grant]:
         referred += choice.referred
         brought.update(filter(None, [choice.brings]))
         if family.role == ACCELERATOR:
-            peers = peers._replace(anchors=peers.anchors + (choice.devices if choice.anchors is None else choice.anchors))
+            peers = peers._replace(
+                anchors=peers.anchors + (choice.devices if choice.anchors is None else choice.anchors)
+            )
         grants.append(_with_covers(make_grant(family, terms, scan, choice, peers)))
     return grants
 
@@ -50,7 +54,12 @@ def _as_pinned(family: str, choice: Choice, scan: Scan, terms: Terms) -> Choice:
         return choice
     present = {device.label: device for device in scan.devices}
     named, implied = (tuple(present[label] for label in labels if label in present) for labels in pinned)
-    gone = [in_flux(label, "it has gone during this start") for part in pinned for label in part if label not in present]
+    gone = [
+        in_flux(label, "it has gone during this start")
+        for part in pinned
+        for label in part
+        if label not in present
+    ]
     findings = (*(finding for finding in choice.findings if finding.level != REFUSE), *gone)
     return choice._replace(named=named, implied=implied, findings=findings, unmatched=len(gone))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from devhook.checks import judge
+from devhook.checks import judge, with_levels
 from devhook.errors import NOTE, REFUSE, WARN, Finding, Refusal, shorten
 from devhook.families import family_named
 from devhook.model.grant import VERIFY, Grant
@@ -11,15 +11,20 @@ from devhook.request import Request
 
 
 class Plan:
-    def __init__(self, request: Request, policy: Policy, grants: Sequence[Grant] = ()) -> None:
+    def __init__(
+        self, request: Request, policy: Policy, grants: Sequence[Grant] = (), more: Sequence[Finding] = ()
+    ) -> None:
         self.request, self.policy, self.grants = request, policy, tuple(grants)
         self._by_grant = [judge(grant, policy, request.strict) for grant in grants]
-        self.findings = list(dict.fromkeys(finding for found in self._by_grant for finding in found))
+        of_grants = dict.fromkeys(finding for found in self._by_grant for finding in found)
+        self.findings = [*of_grants, *with_levels(more, policy, request.strict)]
         self.problems = self.at_level(REFUSE)
         self.warnings = [finding.sentence() for finding in self.at_level(WARN)]
         self.notes = [finding.sentence() for finding in self.at_level(NOTE)]
 
-        self.devices = [d for g in grants for d in (g.choice.named if g.choice.mode == VERIFY else g.choice.devices)]
+        self.devices = [
+            d for g in grants for d in (g.choice.named if g.choice.mode == VERIFY else g.choice.devices)
+        ]
         self.nodes = {path: node for grant in grants for path, (_, node) in grant.nodes.items()}
         self.files = [file for grant in grants for file in grant.files]
         self.covers = {directory: kept for grant in grants for directory, kept in grant.covers.items()}
@@ -40,7 +45,9 @@ class Plan:
         if shares and all(shares) and not more:
             outcome = " and ".join(shares)
         else:
-            outcome = f"not get all that it needs for {self.request}" if self.request else "not have usable devices"
+            outcome = (
+                f"not get all that it needs for {self.request}" if self.request else "not have usable devices"
+            )
         cause = shorten(problems[0].cause or problems[0].text, 160)
         others = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
         return Refusal(f"it would {outcome} ({cause}{others})", problems)
@@ -54,4 +61,8 @@ def _share(grant: Grant, problems: list[Finding]) -> str:
         return ""
     noun, asked = family_named(grant.family).noun, " ".join(map(str, choice.selections))
     whole, wanted = len(labels - subjects), len(labels) + choice.unmatched
-    return f"get {whole} of the {wanted} {noun}s in {asked}" if wanted > 1 else f"not get the whole {noun} in {asked}"
+    return (
+        f"get {whole} of the {wanted} {noun}s in {asked}"
+        if wanted > 1
+        else f"not get the whole {noun} in {asked}"
+    )

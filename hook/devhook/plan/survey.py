@@ -1,5 +1,6 @@
 """Every device of a host, each judged as a start that named it would judge it."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from devhook.checks import judge, with_levels
@@ -46,17 +47,23 @@ class Survey(NamedTuple):
     peers: Peers
 
 
-def survey_host(inventory: Inventory, policy: Policy, purpose: str = SURVEY) -> Survey:
+def survey_host(
+    inventory: Inventory, policy: Policy, purpose: str = SURVEY, only: Collection[str] = ()
+) -> Survey:
+    """`only` names the families to judge, if not all of them."""
     # Whom a node's mode lets in is a matter between it and one container.
-    facts = inventory.read(Request({}), policy, Target(any_user=True), purpose)
+    facts = inventory.read(Request({}), policy, Target(any_user=True), purpose, only)
     survey = Survey([], [], [scan.failure for _, scan in facts.values() if scan.failure], peers_of(facts))
     for name, devices in every_device(facts).items():
         family, (terms, scan) = family_named(name), facts[name]
-        if scan.failure:
+        if scan.failure or (only and name not in only):
             continue
         whole = make_grant(family, terms, scan, Choice(INJECT), survey.peers)._replace(held=tuple(devices))
         whole = with_details(inventory.host, whole)
-        alone = (make_grant(family, terms, scan, Choice(INJECT, named=(device,)), survey.peers) for device in devices)
+        alone = (
+            make_grant(family, terms, scan, Choice(INJECT, named=(device,)), survey.peers)
+            for device in devices
+        )
         verdicts = [_verdict(grant._replace(details=whole.details), policy, survey.peers) for grant in alone]
         survey.verdicts.extend(verdicts)
         survey.grants.append(whole._replace(held=tuple(each.device for each in verdicts if each.in_service)))
@@ -83,5 +90,7 @@ def host_findings(inventory: Inventory, survey: Survey, policy: Policy) -> list[
         except OSError as error:
             findings.append(unreadable(HOST, error))
         findings += [finding for check in reports.host_checks for finding in check(grant, survey.peers)]
-    of_devices = (finding for verdict in survey.verdicts if verdict.in_service for finding in verdict.findings)
+    of_devices = (
+        finding for verdict in survey.verdicts if verdict.in_service for finding in verdict.findings
+    )
     return with_levels([*findings, *of_devices], policy)

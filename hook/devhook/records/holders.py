@@ -1,63 +1,57 @@
 """Who holds which device now: the grant records whose containers still run."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import re
 import struct
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from functools import cache
 
-from devhook.files import ABSENT, list_directory, read_attribute
-from devhook.inventory import Inventory
 from devhook.linux import process
+from devhook.linux.files import ABSENT, list_directory, read_attribute
 from devhook.linux.rooted import Root
-from devhook.records.stores import read_records, visible_users
-from devhook.schemas.stored import GRANT
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
+from devhook.model import Json
+from devhook.model.device import Device
+from devhook.model.holder import Holder
+from devhook.records.reading import read_records, visible_users
+from devhook.records.schemas import GRANT
 
 _NS_GET_OWNER_UID = 0xB704
 
 
-@dataclass(eq=False)
-class Holder:
-    id: str
-    uid: int
-    pid: int
-    mount_namespace: int
-    cgroup: str
-    own_cgroup: bool
-    labels: dict[str, str]
-    # Kind, name and BDF.
-    devices: list[tuple[str, str, str]] = field(default_factory=list)
-
-    def contains(self, pid: int) -> bool:
-        if self.own_cgroup:
-            with suppress(*ABSENT):
-                return f"{process.device_cgroup(pid)}/".startswith(f"{self.cgroup}/")
-            return False
-        return _mount_namespace(pid) == self.mount_namespace and (self.uid == 0 or _belongs_to(pid, self.uid))
-
-
-def current_holders(inventory: Inventory) -> list[Holder]:
+def current_holders(read_devices: Callable[[], Sequence[Device]]) -> list[Holder]:
+    """The host's devices are read only if another user's record has to be checked."""
+    devices = cache(read_devices)
     holders: dict[tuple[int, int], Holder] = {}
     for uid in visible_users():
         for record in read_records(uid, "grants", GRANT):
-            if pid := _living_process(record, uid):
-                found = (
-                    _trusted(record, uid, pid)
-                    if uid == process.real_uid()
-                    else _checked(record, uid, pid, inventory)
+            if not (pid := _living_process(record, uid)):
+                continue
+            is_ours = uid == process.real_uid()
+            if found := _trusted(record, uid, pid) if is_ours else _checked(record, uid, pid, devices()):
+                # A container has a record for its variables, and one for each CDI device.
+                first = holders.get((uid, pid), found)
+                holders[uid, pid] = first._replace(
+                    devices=tuple(dict.fromkeys(first.devices + found.devices))
                 )
-                if found:
-                    # A container has a record for its variables, and one for each CDI device.
-                    holder = holders.setdefault((uid, pid), found)
-                    holder.devices = list(dict.fromkeys(holder.devices + found.devices))
     return sorted(holders.values(), key=lambda holder: (holder.id, holder.pid))
+
+
+def owner_of(holders: Sequence[Holder], pid: int) -> Holder | None:
+    # Root's records come first, so that no user's record can claim a process from them.
+    ordered = sorted(holders, key=lambda holder: (holder.uid, -len(holder.cgroup)))
+    return next((holder for holder in ordered if _contains(holder, pid)), None)
+
+
+def _contains(holder: Holder, pid: int) -> bool:
+    if holder.own_cgroup:
+        with suppress(*ABSENT):
+            return f"{process.device_cgroup(pid)}/".startswith(f"{holder.cgroup}/")
+        return False
+    return _mount_namespace(pid) == holder.mount_namespace and (
+        holder.uid == 0 or _belongs_to(pid, holder.uid)
+    )
 
 
 def _living_process(record: Json, uid: int) -> int:
@@ -76,12 +70,12 @@ def _living_process(record: Json, uid: int) -> int:
 
 
 def _trusted(record: Json, uid: int, pid: int) -> Holder:
-    devices = [(device["kind"], device["name"], device["bdf"]) for device in record["devices"]]
+    devices = tuple((device["kind"], device["name"], device["bdf"]) for device in record["devices"])
     place = record["mount_namespace"], record["cgroup"], record["own_cgroup"]
     return Holder(record["id"], uid, pid, *place, record["labels"], devices)
 
 
-def _checked(record: Json, uid: int, pid: int, inventory: Inventory) -> Holder | None:
+def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device]) -> Holder | None:
     """Another user's record is only a hint of where to look. All but its id is taken from the kernel."""
     if not _belongs_to(pid, uid) or _mount_namespace(pid) in (
         _mount_namespace(1),
@@ -94,17 +88,18 @@ def _checked(record: Json, uid: int, pid: int, inventory: Inventory) -> Holder |
         record["id"][:256], uid, pid, _mount_namespace(pid), process.device_cgroup(pid), False, labels
     )
     claimed = {(device["kind"], device["name"]) for device in record["devices"]}
+    held = []
     with suppress(OSError):
         root = Root(os.open(f"/proc/{pid}/root", os.O_PATH))
         try:
-            for device in inventory.everything():
+            for device in devices:
                 if (device.kind, device.name) in claimed and device.nodes:
                     found = root.stat(device.nodes[0].path)
                     if found and not device.nodes[0].mismatch(found.st_mode, found.st_rdev):
-                        holder.devices.append((device.kind, device.name, device.bdf))
+                        held.append((device.kind, device.name, device.bdf))
         finally:
             os.close(root.fd)
-    return holder if holder.devices else None
+    return holder._replace(devices=tuple(held)) if held else None
 
 
 def _slurm_job(cgroups: str) -> str:

@@ -5,15 +5,12 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
 
-from devhook.files import drain, list_directory
+from devhook.formats.judge import Validator
 from devhook.linux import process
-from devhook.records import USER_STORES, stores_of
-from devhook.schemas import conforms
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
+from devhook.linux.files import drain, list_directory
+from devhook.model import Json
+from devhook.records import stores
 
 # What root will read of one user's records of one kind.
 MAX_BYTES = 4 << 20
@@ -24,10 +21,12 @@ def visible_users() -> list[int]:
     me = process.real_uid()
     if me != 0:
         return [me]
-    places = (os.path.split(before) for before, _ in USER_STORES)
+    places = (os.path.split(before) for before, _ in stores.USER_STORES)
     names = (name.removeprefix(prefix) for directory, prefix in places for name in list_directory(directory))
     claimed = {int(name) for name in names if name.isdecimal() and len(name) < 11}
-    return sorted({0, *(uid for uid in claimed if any(_owner(store) == uid for store in stores_of(uid)))})
+    return sorted(
+        {0, *(uid for uid in claimed if any(_owner(store) == uid for store in stores.stores_of(uid)))}
+    )
 
 
 def _owner(path: str) -> int | None:
@@ -36,11 +35,12 @@ def _owner(path: str) -> int | None:
     return None
 
 
-def read_records(uid: int, kind: str, schema: "Json") -> Iterator["Json"]:
+def read_records(uid: int, kind: str, schema: Json) -> Iterator[Json]:
     """Each well-formed record that this user wrote. Links, pipes and other people's files are passed over."""
+    validator = Validator(schema)
     owner = os.geteuid() if uid == process.real_uid() else uid
     budget = MAX_BYTES if uid != process.real_uid() else MAX_BYTES * MAX_FILES
-    for store in stores_of(uid):
+    for store in stores.stores_of(uid):
         with suppress(OSError), _opened(store, None, owner) as top, _opened(kind, top, owner) as directory:
             for name in sorted(name for name in os.listdir(directory) if name.endswith(".json"))[:MAX_FILES]:
                 with (
@@ -49,7 +49,7 @@ def read_records(uid: int, kind: str, schema: "Json") -> Iterator["Json"]:
                 ):
                     data = drain(fd, min(budget, MAX_BYTES))
                     budget -= len(data)
-                    if budget >= 0 and conforms(record := json.loads(data), schema):
+                    if budget >= 0 and validator.is_valid(record := json.loads(data)):
                         yield record
 
 

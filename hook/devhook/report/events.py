@@ -1,57 +1,45 @@
-"""Refusals and debug logs, delivered to the person, the journal and `devhook why`."""
+"""Refusals and debug logs, as structured events. Each goes to stderr, the journal, the records and the engine."""
 
-import json
-import os
 import traceback
-from collections.abc import MutableMapping
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import structlog
 
-from devhook import journal
-from devhook.errors import BadInput, Problem, Refusal, explain, printable, shorten
-from devhook.files import read_attribute
-from devhook.linux import syscalls
-from devhook.records.refusals import record_refusal
+from devhook.errors import BadInput, Finding, Refusal, explain, printable, shorten
+from devhook.records.messages import record_refusal
+from devhook.report import journal
+from devhook.report.runtime_log import tell_engine
 
 _MAX_PROBLEMS = 200
+Event = MutableMapping[str, Any]
 
 
-class Report:
-    def __init__(self, name: str, log: tuple[str, bool] | None = None) -> None:
-        self.name = name
-        self.runtime_log = log
-        self.log = structlog.wrap_logger(
-            structlog.ReturnLogger(), processors=[_render, _deliver], container=name
+class Events:
+    def __init__(self, context: Mapping[str, str], runtime_log: tuple[str, bool] | None = None) -> None:
+        """`context` has the container's id, and its job or pod."""
+        self._name = _short_name(context["container"])
+        processors = [_describe, _render, _to_journal, _to_records, _to_engine]
+        self._log = structlog.wrap_logger(structlog.ReturnLogger(), processors).bind(
+            **context, runtime_log=runtime_log
         )
 
     def debug(self, text: str) -> None:
-        self.log.debug(text)
+        self._log.debug(text)
 
-    def failure(self, error: Exception, debug: bool) -> None:
+    def refusal(self, error: Exception, debug: bool) -> None:
         if debug:
             traceback.print_exception(error)
-        problems = error.problems if isinstance(error, Refusal) else []
-        message = self.log.error(headline(self.name, _summary(error)), problems=problems)
-        if self.name:
-            record_refusal(self.name, message, problems[:_MAX_PROBLEMS])
-        self._tell_engine(message)
+        findings = error.problems if isinstance(error, Refusal) else []
+        headline = f"refusing to start {self._name}: {summary(error)}" if self._name else summary(error)
+        self._log.error(headline, findings=findings, is_refusal=bool(self._name))
 
     def failed_update(self, error: Exception) -> None:
         """The container runs on as it was, so there is no refusal to record."""
-        self._tell_engine(self.log.error(f"cannot update {_short_name(self.name)}: {_summary(error)}"))
-
-    def _tell_engine(self, message: str) -> None:
-        with suppress(OSError):
-            if self.runtime_log:
-                _append_to_log(*self.runtime_log, message)
-            else:
-                _tell_crun(message)
+        self._log.error(f"cannot update {self._name}: {summary(error)}")
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     if isinstance(error, Refusal | BadInput):
         return str(error)
     cause = explain(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
@@ -63,50 +51,32 @@ def _short_name(name: str) -> str:
     return name[:12] if len(name) == 64 else shorten(name, 64)
 
 
-def headline(name: str, summary: str) -> str:
-    return f"refusing to start {_short_name(name)}: {summary}" if name else summary
+def _describe(_logger: object, _level: str, event: Event) -> Event:
+    return {"findings": [], **event, **journal.about(event.get("findings", []))}
 
 
-def render(text: str, problems: list[Problem]) -> str:
-    lines = [line for problem in problems[:_MAX_PROBLEMS] for line in problem.lines()]
-    if len(problems) > _MAX_PROBLEMS:
-        lines.append(f"  and {len(problems) - _MAX_PROBLEMS} more, which `devhook plan --json` lists")
-    return "\n".join([f"devhook: {printable(text)}", *lines])
+def _render(_logger: object, level: str, event: Event) -> Event:
+    findings: Sequence[Finding] = event["findings"]
+    lines = [f"devhook: {'' if level == 'error' else f'{level}: '}{printable(event['event'])}"]
+    lines += [line for finding in findings[:_MAX_PROBLEMS] for line in finding.lines()]
+    if len(findings) > _MAX_PROBLEMS:
+        lines.append(f"  and {len(findings) - _MAX_PROBLEMS} more, which `devhook plan --json` lists")
+    return {**event, "message": "\n".join(lines)}
 
 
-def _render(_logger: object, level: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    label = "" if level == "error" else f"{level}: "
-    return {**event, "message": render(label + event["event"], event.get("problems", []))}
+def _to_journal(_logger: object, level: str, event: Event) -> Event:
+    journal.send(level, event["message"], event)
+    journal.echo(event["message"])
+    return event
 
 
-def _deliver(_logger: object, level: str, event: MutableMapping[str, Any]) -> str:
-    message: str = event["message"]
-    journal.deliver(level, message, event["container"])
-    return message
+def _to_records(_logger: object, _level: str, event: Event) -> Event:
+    if event.get("is_refusal"):
+        record_refusal(event["container"], event["message"], event["findings"][:_MAX_PROBLEMS])
+    return event
 
 
-def _tell_crun(message: str) -> None:
-    """crun throws a hook's stderr away, so write where crun itself would."""
-    parent = os.getppid()
-    argv = read_attribute(f"/proc/{parent}/cmdline").split("\0")
-    if "crun" not in os.path.basename(argv[0]):
-        return
-    from devhook.runtime_argv import RuntimeCall
-
-    if log := RuntimeCall(argv[1:]).log:
-        with suppress(OSError):
-            _append_to_log(*log, message)
-    if not os.path.samestat(os.stat(f"/proc/{parent}/fd/2"), os.fstat(2)):
-        try:
-            # The very same open file, so that crun's next line does not overwrite ours.
-            stderr = syscalls.pidfd_getfd(syscalls.pidfd_open(parent), 2)
-        except OSError:
-            stderr = os.open(f"/proc/{parent}/fd/2", os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK)
-        os.write(stderr, f"{message}\n".encode()[: journal.MAX_BYTES])
-
-
-def _append_to_log(path: str, as_json: bool, message: str) -> None:
-    """Engines read a runtime's last words from its --log file."""
-    line = json.dumps({"level": "error", "msg": message, "time": datetime.now(UTC).isoformat()})
-    with open(path.removeprefix("file:"), "a", encoding="utf-8") as log:
-        print(line if as_json else message, file=log)
+def _to_engine(_logger: object, level: str, event: Event) -> Event:
+    if level == "error":
+        tell_engine(event["message"], event["runtime_log"])
+    return event

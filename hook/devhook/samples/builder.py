@@ -1,16 +1,11 @@
 """Simulated hosts: stand-ins for hardware, laid out as the kernel lays out the real thing."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from devhook.model import Json
 from devhook.snapshot import FORMAT
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
 
 DRIVER_VERSION = "550.54.15"
 # Dynamic on a real host. These are far from what a test machine has, so a container that opens one
@@ -123,11 +118,14 @@ class SimulatedHost:
     ) -> None:
         """`parent` is a function's directory, a scalable function's, or /sys/devices/virtual."""
         device = f"{parent}/infiniband/{name}"
-        self.write(device, uevent=f"NAME={name}", node_guid=f"b859:9f03:00d4:{self._next('guid'):04x}")
+        guid = f"b859:9f03:00d4:{self._next('guid'):04x}"
+        self.write(device, uevent=f"NAME={name}", node_guid=guid, fw_ver="20.43.1014")
         self.link(f"/sys/class/infiniband/{name}", device)
         self._rdma_entry(f"{parent}/infiniband_verbs", "uverbs", self._next("uverbs"), ibdev=name)
         for port in range(1, ports + 1):
-            self.write(f"{device}/ports/{port}", state=state, link_layer=link_layer)
+            self.write(
+                f"{device}/ports/{port}", state=state, link_layer=link_layer, rate="200 Gb/sec (4X HDR)"
+            )
             number = self._next("mad") if management else 0
             for role in management:
                 self._rdma_entry(f"{parent}/infiniband_mad", role, number, ibdev=name, port=port)
@@ -148,6 +146,7 @@ class SimulatedHost:
 
     def nvidia_driver(self, libraries: str = "/usr/lib64", programs: str = "/usr/bin") -> None:
         self.write("/sys/module/nvidia", version=DRIVER_VERSION)
+        self.write("/sys/module/nvidia_peermem", version=DRIVER_VERSION)
         majors = "".join(f"{number} {name}\n" for name, number in MAJORS.items())
         self.files["/proc/devices"] = f"Character devices:\n195 nvidia\n{majors}\nBlock devices:\n"
         self.node("/dev/nvidiactl", 195, 255)

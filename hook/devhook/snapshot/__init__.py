@@ -1,18 +1,13 @@
 """A host, replayed from a snapshot."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from devhook.host import Host, Stat
-
-if TYPE_CHECKING:
-    from devhook.schemas import Json
+from devhook.model import Json
 
 FORMAT = 1
 DENIALS = {"cgroup": errno.EPERM, "mode": errno.EACCES}
@@ -56,9 +51,15 @@ class SnapshotHost(Host):
         return self._links.get(path, "")
 
     def read(self, path: str) -> str:
+        self._fail_if_recorded(path)
         return self._files.get(self.realpath(path), "").strip()
 
+    def _fail_if_recorded(self, path: str) -> None:
+        if code := self.snapshot.get("errors", {}).get(path):
+            raise OSError(code, os.strerror(code), path)
+
     def entries(self, path: str) -> list[str]:
+        self._fail_if_recorded(path)
         return sorted(self._children.get(self.realpath(path), ()))
 
     def readlink(self, path: str) -> str:
@@ -87,10 +88,6 @@ class SnapshotHost(Host):
     def is_off_bus(self, function: str) -> bool:
         return function in self.snapshot.get("off_bus", ())
 
-    def ask_nvml(self, library: str) -> Json:
-        answer: Json = self.snapshot.get("nvml", {})
-        return (
-            answer
-            if "gpus" in answer
-            else {"error": answer.get("error") or "the snapshot has no answer from NVML"}
-        )
+    def ask(self, topic: str, question: Callable[[], Json]) -> Json:
+        answer: Json = self.snapshot.get(topic, {})
+        return answer

@@ -45,7 +45,9 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
     choice = choice._replace(named=tuple(d for d in choice.named if d not in referred), referred=referred)
     anchors, findings = choice.devices, list(choice.findings)
     if facts.mode == INJECT:
-        choice = choice._replace(named=choice.named + _instances(choice, scan, terms, catalog.find(selection.excluded)))
+        choice = choice._replace(
+            named=choice.named + _instances(choice, scan, terms, catalog.find(selection.excluded))
+        )
         findings += missing_gpus(scan, terms) if selection.all else ()
     else:
         # A CUDA image's `all` stands for every GPU only where something will act on it.
@@ -63,7 +65,9 @@ def _held(scan: Scan, terms: Terms) -> tuple[Device, ...]:
     """Those that the spec grants. The GPU Operator's nodes are not in the host's own /dev."""
     given = terms.target.given
     firsts = ((gpu, gpu.nodes[0]) for gpu in whole_gpus(scan) if gpu.nodes)
-    return tuple(gpu for gpu, node in firsts if given.holds(node) or (node.absent and node.path in given.paths))
+    return tuple(
+        gpu for gpu, node in firsts if given.holds(node) or (node.absent and node.path in given.paths)
+    )
 
 
 def _catalog(scan: Scan, selection: Selection, peers: Peers) -> Catalog:
@@ -77,7 +81,9 @@ def _catalog(scan: Scan, selection: Selection, peers: Peers) -> Catalog:
         catalog.doubt = "this host's NVIDIA driver is the one for Tegra or WSL, which lists no GPUs"
     for gpu in whole_gpus(scan):
         if gpu.facts.serves_vgpus:
-            why = UNAVAILABLE.finding(gpu.bdf, "it serves vGPUs, and has none yet", "mdevctl start, or select another")
+            why = UNAVAILABLE.finding(
+                gpu.bdf, "it serves vGPUs, and has none yet", "mdevctl start, or select another"
+            )
             catalog.table[gpu.bdf] = [Device("gpu", gpu.bdf, gpu.bdf, gpu.path, foreign=why)]
     if GUEST_DEVICE in scan.needs:
         vgpus = [device for device in peers.devices.get(GUEST_DEVICE, ()) if device.kind != PASSTHROUGH]
@@ -101,7 +107,11 @@ def _mofed(mode: str, terms: Terms, peers: Peers) -> tuple[str, list[Finding]]:
         return "", []
     if narrower := [str(each) for each in peers.selections.get(ADAPTER, ()) if not each.all or each.excluded]:
         outcome = "the narrower request wins" if mode == INJECT else "what NVIDIA's toolkit grants stays"
-        return "", [REQUEST_READING.finding("NVIDIA_MOFED=enabled", f"it conflicts with {' '.join(narrower)}: {outcome}")]
+        return "", [
+            REQUEST_READING.finding(
+                "NVIDIA_MOFED=enabled", f"it conflicts with {' '.join(narrower)}: {outcome}"
+            )
+        ]
     return ADAPTER if mode == INJECT else "", []
 
 
@@ -135,7 +145,9 @@ def needs(device: Device, scan: Scan, terms: Terms) -> Edits:
         return edits
     # NVML was asked, and did not name it, so there is no telling whether it is the one denied.
     text = "policy denies a device by UUID, and this one's UUID cannot be learned"
-    return edits._replace(findings=(WITHHELD.finding(device.label, text, "nvidia-smi -L; or deny it by name or BDF"),))
+    return edits._replace(
+        findings=(WITHHELD.finding(device.label, text, "nvidia-smi -L; or deny it by name or BDF"),)
+    )
 
 
 def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:

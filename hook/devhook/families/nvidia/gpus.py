@@ -47,7 +47,9 @@ class Gpu(NamedTuple):
 
     def dead(self, cause: str) -> "Gpu":
         remedy = f"dmesg | grep -i nvrm; nvidia-smi --gpu-reset -i {self.bdf}"
-        fault = BROKEN_DEVICE.finding(device_label(self.name, self.bdf), f"it does not answer: {cause}", remedy)
+        fault = BROKEN_DEVICE.finding(
+            device_label(self.name, self.bdf), f"it does not answer: {cause}", remedy
+        )
         return self if self.faults else self._replace(faults=(fault,))
 
 
@@ -77,7 +79,9 @@ def _read_gpu(nodes: Nodes, bdf: str) -> Gpu:
             gpu = gpu.dead("the driver gives it no minor")
         label = device_label(gpu.name, bdf)
         if "Yes" in (said.get("GPU Excluded"), said.get("Blacklisted")):
-            gpu = gpu._replace(foreign=UNAVAILABLE.finding(label, "the driver excludes it", "see NVreg_ExcludedGpus"))
+            gpu = gpu._replace(
+                foreign=UNAVAILABLE.finding(label, "the driver excludes it", "see NVreg_ExcludedGpus")
+            )
         path = host.follow(f"{pci.DEVICES}/{bdf}")
         gpu = gpu._replace(path=path, instances=_read_instances(nodes, minor) if gpu.nodes else ())
         gpu = gpu._replace(serves_vgpus=any(host.entries(f"{path}/{entry}") for entry in _VGPU_SIGNS))
@@ -99,7 +103,11 @@ def _read_instances(nodes: Nodes, minor: str) -> tuple[Instance, ...]:
 
     top = f"gpu{minor}/mig"
     return tuple(
-        Instance(gi, ci, (nodes.capability(f"{top}/gi{gi}/ci{ci}/access"), nodes.capability(f"{top}/gi{gi}/access")))
+        Instance(
+            gi,
+            ci,
+            (nodes.capability(f"{top}/gi{gi}/ci{ci}/access"), nodes.capability(f"{top}/gi{gi}/access")),
+        )
         for gi in numbers(top, "gi")
         for ci in numbers(f"{top}/gi{gi}", "ci")
     )
@@ -134,7 +142,9 @@ def as_devices(gpus: Sequence[Gpu]) -> list[Device]:
     for gpu in gpus:
         keys = tuple(dict.fromkeys(filter(None, (gpu.name, gpu.bdf, gpu.uuid.lower()))))
         state = gpu.faults, gpu.foreign, gpu.doubt, gpu.driver_link
-        devices.append(Device("gpu", gpu.name, gpu.bdf, gpu.path, keys, gpu.nodes, gpu.number, *state, facts=gpu))
+        devices.append(
+            Device("gpu", gpu.name, gpu.bdf, gpu.path, keys, gpu.nodes, gpu.number, *state, facts=gpu)
+        )
         devices += [_mig_device(gpu, instance, keys) for instance in gpu.instances]
     return devices
 
@@ -149,7 +159,17 @@ def _mig_device(gpu: Gpu, instance: Instance, parents_keys: tuple[str, ...]) -> 
     foreign = outside_cgroup(device_label(name, gpu.bdf), instance.nodes[0]) or gpu.foreign
     nodes = instance.nodes + gpu.nodes
     return Device(
-        "mig", name, gpu.bdf, gpu.path, tuple(keys), nodes, None, gpu.faults, foreign, part_of=parents_keys, facts=gpu
+        "mig",
+        name,
+        gpu.bdf,
+        gpu.path,
+        tuple(keys),
+        nodes,
+        None,
+        gpu.faults,
+        foreign,
+        part_of=parents_keys,
+        facts=gpu,
     )
 
 
@@ -171,7 +191,9 @@ def read_idle(host: Host, gpus: Sequence[Gpu]) -> list[Device]:
         if function.vendor == VENDOR and not function.virtual:
             device = function.unused("gpu", "nvidia")
             if function.driver == "nvidia":
-                fault = BROKEN_DEVICE.finding(function.bdf, "the driver does not list it", "dmesg | grep -i nvrm")
+                fault = BROKEN_DEVICE.finding(
+                    function.bdf, "the driver does not list it", "dmesg | grep -i nvrm"
+                )
                 device = device._replace(foreign=None, faults=(fault,))
             idle.append(device)
     return idle

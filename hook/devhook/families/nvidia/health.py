@@ -43,7 +43,9 @@ def read_surroundings(host: Host, grant: Grant) -> Surroundings | None:
     switch_count = len(host.entries(NVSWITCHES))
     manager = host.ask("fabric_manager", _find_fabric_manager) if switch_count else {}
     kernel = [int(part) for part in re.findall(r"\d+", host.read("/proc/sys/kernel/osrelease"))[:2]]
-    dma_buf = OPEN_MODULE in host.read(f"{PROC}/version") and (kernel or _FIRST_WITH_DMA_BUF) >= _FIRST_WITH_DMA_BUF
+    dma_buf = (
+        OPEN_MODULE in host.read(f"{PROC}/version") and (kernel or _FIRST_WITH_DMA_BUF) >= _FIRST_WITH_DMA_BUF
+    )
     peer_memory = any(host.stat(f"/sys/module/{module}") for module in _PEER_MEMORY_MODULES)
     lanes = {gpu.bdf: pci.lanes(host, gpu.bdf) for gpu in gpus}
     return Surroundings(switch_count, manager.get("running"), dma_buf or peer_memory, lanes)
@@ -52,7 +54,9 @@ def read_surroundings(host: Host, grant: Grant) -> Surroundings | None:
 def _find_fabric_manager() -> Json:
     host = Host()
     try:
-        names = {host.read(f"/proc/{pid}/comm") for pid in ("1", *filter(str.isdecimal, host.entries("/proc")))}
+        names = {
+            host.read(f"/proc/{pid}/comm") for pid in ("1", *filter(str.isdecimal, host.entries("/proc")))
+        }
         return {"running": _FABRIC_MANAGER in names} if host.read("/proc/1/comm") else {}
     except PermissionError:
         return {}
@@ -72,7 +76,9 @@ def gpus_answer(grant: Grant, peers: Peers) -> Iterator[Finding]:
         # Only a warning by default, because some sites make instances in each job's prolog.
         if gpu.facts.mig_mode and not gpu.facts.instances:
             remedy = f"nvidia-smi mig -i {gpu.bdf} -cgi PROFILE -C, or nvidia-smi -i {gpu.bdf} -mig 0"
-            yield GPU_SET_UP.finding(gpu.label, "it is in MIG mode with no instance, so CUDA sees no GPU", remedy)
+            yield GPU_SET_UP.finding(
+                gpu.label, "it is in MIG mode with no instance, so CUDA sees no GPU", remedy
+            )
 
 
 def gpu_fabric(grant: Grant, peers: Peers) -> Iterator[Finding]:
@@ -94,7 +100,9 @@ def gpudirect(grant: Grant, peers: Peers) -> Iterator[Finding]:
     around: Surroundings | None = grant.surroundings
     if around and not around.has_gpudirect and any(device.bdf for device in peers.devices.get(ADAPTER, ())):
         text = "it has neither nvidia_peermem nor dma-buf, so traffic between GPUs and adapters goes through the CPU"
-        yield GPUDIRECT.finding(HOST, text, "modprobe nvidia_peermem, or use the open kernel module on Linux 5.12+")
+        yield GPUDIRECT.finding(
+            HOST, text, "modprobe nvidia_peermem, or use the open kernel module on Linux 5.12+"
+        )
 
 
 def narrow_links(grant: Grant, peers: Peers) -> Iterator[Finding]:

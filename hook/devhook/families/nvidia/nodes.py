@@ -17,7 +17,12 @@ class Nodes:
         self._roots = ("", driver_root.rstrip("/"))
 
     def made(
-        self, path: str, numbers: str, *arguments: str, witness: tuple[str, str] | None = None, access: int = READ_WRITE
+        self,
+        path: str,
+        numbers: str,
+        *arguments: str,
+        witness: tuple[str, str] | None = None,
+        access: int = READ_WRITE,
     ) -> Node:
         remedy = " ".join(["nvidia-modprobe", *arguments])
         node = read_node(self.host, path, numbers, remedy, witness, access=access)
@@ -26,19 +31,30 @@ class Nodes:
         return node
 
     def _modprobe(self) -> str:
-        paths = (f"{root}{directory}/nvidia-modprobe" for root in self._roots for directory in SYSTEM_DIRECTORIES)
+        paths = (
+            f"{root}{directory}/nvidia-modprobe" for root in self._roots for directory in SYSTEM_DIRECTORIES
+        )
         return next(filter(self.host.stat, paths), "")
 
     def uvm(self, path: str, minor: int) -> Node:
         major = character_major(self.host, "nvidia-uvm")
-        return self.made(path, f"{major}:{minor}", "-u", "-c", "0", witness=("/proc/devices", f"{major} nvidia-uvm"))
+        return self.made(
+            path, f"{major}:{minor}", "-u", "-c", "0", witness=("/proc/devices", f"{major} nvidia-uvm")
+        )
 
     def capability(self, name: str) -> Node:
         file = f"{PROC}/capabilities/{name}"
         minor = fields(self.host.read(file)).get("DeviceFileMinor", "")
-        numbers, witness = f"{character_major(self.host, 'nvidia-caps')}:{minor}", (file, f"DeviceFileMinor: {minor}")
-        return self.made(f"/dev/nvidia-caps/nvidia-cap{minor}", numbers, "-f", file, witness=witness, access=os.R_OK)
+        numbers, witness = (
+            f"{character_major(self.host, 'nvidia-caps')}:{minor}",
+            (file, f"DeviceFileMinor: {minor}"),
+        )
+        return self.made(
+            f"/dev/nvidia-caps/nvidia-cap{minor}", numbers, "-f", file, witness=witness, access=os.R_OK
+        )
 
 
 def fields(text: str) -> dict[str, str]:
-    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
+    return {
+        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())
+    }

@@ -72,7 +72,10 @@ def _fabric(nvml: Any, gpu: Any) -> str:
         return ""
     if info.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED:
         return "failed" if info.status else "ready"
-    states = {nvml.NVML_GPU_FABRIC_STATE_NOT_STARTED: "not started", nvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS: "in progress"}
+    states = {
+        nvml.NVML_GPU_FABRIC_STATE_NOT_STARTED: "not started",
+        nvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS: "in progress",
+    }
     return states.get(info.state, "")
 
 

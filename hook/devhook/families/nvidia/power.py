@@ -48,14 +48,22 @@ def samples(grant: Grant, meter: Meter) -> Iterator[Sample]:
     unused = (r for r in by_bdf.values() if r["milliwatts"] and r["memory"] == {} and not r["use"])
     lowest = meter.lowest_idle({reading["uuid"]: reading["milliwatts"] for reading in unused})
     for gpu in gpus:
-        labels = {"gpu": "" if gpu.index is None else str(gpu.index), "UUID": gpu.facts.uuid, "device": gpu.name}
+        labels = {
+            "gpu": "" if gpu.index is None else str(gpu.index),
+            "UUID": gpu.facts.uuid,
+            "device": gpu.name,
+        }
         if reading := by_bdf.get(gpu.bdf):
             idle = meter.idle_watts
             if idle is None and reading["uuid"] in lowest:
                 idle = lowest[reading["uuid"]] / 1000
             yield from _usage(labels, reading, meter, idle)
         else:
-            yield "gpu_estimate_unavailable", {**labels, "reason": "gpu_lost" if "gpus" in answer else "no_nvml"}, 1
+            yield (
+                "gpu_estimate_unavailable",
+                {**labels, "reason": "gpu_lost" if "gpus" in answer else "no_nvml"},
+                1,
+            )
 
 
 def _usage(labels: dict[str, str], reading: Json, meter: Meter, idle: float | None) -> Iterator[Sample]:
@@ -75,7 +83,9 @@ def _usage(labels: dict[str, str], reading: Json, meter: Meter, idle: float | No
     if reading["milliwatts"] is not None:
         yield "gpu_power_watts", labels, reading["milliwatts"] / 1000
     if reading["milliwatts"] is None or use is None or idle is None:
-        reason = reading["no_samples"] or ("no_power_reading" if reading["milliwatts"] is None else "idle_unknown")
+        reason = reading["no_samples"] or (
+            "no_power_reading" if reading["milliwatts"] is None else "idle_unknown"
+        )
         yield "gpu_estimate_unavailable", {**labels, "reason": reason}, 1
         return
     split = split_power(reading["milliwatts"] / 1000, idle, used, sum(use.values()) - sum(used.values()))

@@ -19,7 +19,12 @@ from devhook.model.grant import Terms
 _GPU_FIELDS = ("Model", "GPU UUID", "Device Minor", "GPU Excluded", "Blacklisted")
 _DRIVER_FILES = ("nvidia", "libnv", "libcuda", "libvdpau_nvidia")
 _LIBRARY_PATHS = "/etc/ld.so.conf.d"
-_GPU = {"index": COUNT, "bdf": TEXT, "uuid": TEXT, "migs": array(whole(index=COUNT, uuid=TEXT, gi=COUNT, ci=COUNT))}
+_GPU = {
+    "index": COUNT,
+    "bdf": TEXT,
+    "uuid": TEXT,
+    "migs": array(whole(index=COUNT, uuid=TEXT, gi=COUNT, ci=COUNT)),
+}
 
 
 def _describe(device: Device, details: None) -> Json:
@@ -49,12 +54,16 @@ def _scrub(host: Host, path: str, text: str) -> str:
     if configured:
         # A site's other library directories can be named after its servers.
         directories = re.sub(r"#.*", "", text).split()
-        return "\n".join(d for d in directories if any(n.startswith(_DRIVER_FILES) for n in host.entries(root + d)))
+        return "\n".join(
+            d for d in directories if any(n.startswith(_DRIVER_FILES) for n in host.entries(root + d))
+        )
     if path.endswith("/information"):
         return "\n".join(line for line in text.splitlines() if line.startswith(_GPU_FIELDS))
     if path in toolkit.CONFIGS:
         try:
-            return "\n".join(f"{key} = {json.dumps(value)}" for key, value in toolkit.settings(text, path).items())
+            return "\n".join(
+                f"{key} = {json.dumps(value)}" for key, value in toolkit.settings(text, path).items()
+            )
         except BadInput:
             return "The host's file is not valid."
     if path == f"{PROC}/version":
@@ -74,17 +83,29 @@ def _keeps_entry(host: Host, directory: str, name: str) -> bool:
 REPORTS = Reports(
     describe=_describe,
     fields={"uuid": nullable(TEXT), "model": TEXT, "parent": TEXT},
-    tables=(Table(("gpu", "mig"), {"GPU": "index", "NAME": "name", "BDF": "bdf", "MODEL": "model", "UUID": "uuid"}),),
+    tables=(
+        Table(
+            ("gpu", "mig"), {"GPU": "index", "NAME": "name", "BDF": "bdf", "MODEL": "model", "UUID": "uuid"}
+        ),
+    ),
     in_tree=lambda row: [row.get("model", "")],
     read_surroundings=health.read_surroundings,
-    host_checks=(health.expectations, health.gpus_answer, health.gpu_fabric, health.gpudirect, health.narrow_links),
+    host_checks=(
+        health.expectations,
+        health.gpus_answer,
+        health.gpu_fabric,
+        health.gpudirect,
+        health.narrow_links,
+    ),
     check_settings=_check_settings,
     read_shown=lambda host: numbered_nodes(host, "/dev/nvidia", "/dev/nvidiactl"),
     gauges=power.GAUGES,
     samples=power.samples,
     snapshot_env=_snapshot_env,
     topics={
-        "nvml": record({"error": TEXT, "gpus": array(record({**_GPU, "mig_mode": FLAG, "fabric": TEXT}, *_GPU))}),
+        "nvml": record(
+            {"error": TEXT, "gpus": array(record({**_GPU, "mig_mode": FLAG, "fabric": TEXT}, *_GPU))}
+        ),
         "fabric_manager": record({"running": FLAG}),
     },
     scrub=_scrub,

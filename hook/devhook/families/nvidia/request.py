@@ -86,28 +86,39 @@ def read_wishes(terms: Terms, limits: Limits) -> Wishes:
     capabilities = wanted if limits.capabilities is None else wanted & limits.capabilities
     findings = []
     if unknown := sorted(written - {"all", *CAPABILITIES}):
-        text, remedy = f"unknown capability {shorten(', '.join(unknown))}", f"some of: all, {', '.join(CAPABILITIES)}"
+        text, remedy = (
+            f"unknown capability {shorten(', '.join(unknown))}",
+            f"some of: all, {', '.join(CAPABILITIES)}",
+        )
         findings.append(BAD_REQUEST.finding(CAPABILITIES_VARIABLE, text, remedy))
     elif barred := sorted(written - capabilities - {"all"}):
         text = f"NVIDIA's config.toml leaves {', '.join(barred)} out of {toolkit.CAPABILITIES}"
-        findings.append(BAD_REQUEST.finding(CAPABILITIES_VARIABLE, text, "ask for fewer, or ask the admin to add them"))
+        findings.append(
+            BAD_REQUEST.finding(CAPABILITIES_VARIABLE, text, "ask for fewer, or ask the admin to add them")
+        )
     channels, about_channels = _imex_channels(terms, limits)
     roles, about_roles = _mig_roles(terms)
     return Wishes(written, capabilities, channels, roles, (*findings, *about_channels, *about_roles))
 
 
 def _imex_channels(terms: Terms, limits: Limits) -> tuple[tuple[int, ...], list[Finding]]:
-    words = [name.removeprefix("imex/") for name in _mounted_ids(terms.target, limits) if name.startswith("imex/")]
+    words = [
+        name.removeprefix("imex/") for name in _mounted_ids(terms.target, limits) if name.startswith("imex/")
+    ]
     if limits.imex_ignored or not words:
         # In the toolkit too, a bare `all` gives no channel.
         words = [word for word in terms.words(IMEX_VARIABLE) if word.lower() not in ("all", "none", "void")]
         if words and (limits.imex_ignored or not _variables_count(terms.target, limits)):
-            setting = f"{toolkit.IGNORE_IMEX} = true" if limits.imex_ignored else f"{toolkit.VARIABLES} = false"
+            setting = (
+                f"{toolkit.IGNORE_IMEX} = true" if limits.imex_ignored else f"{toolkit.VARIABLES} = false"
+            )
             return (), [_ignored(IMEX_VARIABLE, setting)]
     valid = [word for word in words if word.isdecimal() and len(word) < 8 and int(word) <= _MAX_IMEX_CHANNEL]
     remedy = f"a number up to {_MAX_IMEX_CHANNEL}"
     wrong = (shorten(word) for word in words if word not in valid)
-    return tuple(map(int, valid)), [BAD_REQUEST.finding(IMEX_VARIABLE, f"{w!r} is not a channel", remedy) for w in wrong]
+    return tuple(map(int, valid)), [
+        BAD_REQUEST.finding(IMEX_VARIABLE, f"{w!r} is not a channel", remedy) for w in wrong
+    ]
 
 
 def _mig_roles(terms: Terms) -> tuple[tuple[str, ...], list[Finding]]:

@@ -82,7 +82,9 @@ def read(host: Host, terms: Terms) -> Scan:
     return Scan(tuple(devices), tuple(read_idle(host, gpus) if wants_idle else ()), facts=facts, needs=needs)
 
 
-def _read_request(host: Host, terms: Terms, mode: str) -> tuple[Limits, Selection | None, tuple[Finding, ...]]:
+def _read_request(
+    host: Host, terms: Terms, mode: str
+) -> tuple[Limits, Selection | None, tuple[Finding, ...]]:
     if mode in (OFF, OBSERVE) or terms.purpose == NAMES:
         return NO_LIMITS, None, ()
     try:
@@ -136,7 +138,9 @@ def _with_nvml(host: Host, terms: Terms, gpus: list[Gpu], facts: GpuHost) -> tup
 
 def _with_support(nodes: Nodes, terms: Terms, limits: Limits, gpus: list[Gpu], facts: GpuHost) -> GpuHost:
     wishes = read_wishes(terms, limits)
-    facts = facts._replace(support=_or_unreadable(lambda: support.read_support(nodes, terms, wishes, facts.mode)))
+    facts = facts._replace(
+        support=_or_unreadable(lambda: support.read_support(nodes, terms, wishes, facts.mode))
+    )
     if facts.mode == OBSERVE:
         return facts
     facts = facts._replace(switches=_or_unreadable(lambda: support.read_switches(nodes, terms)))

@@ -66,10 +66,14 @@ def read_switches(nodes: Nodes, terms: Terms) -> Edits:
         if terms.env.get(variable) != "enabled":
             continue
         if major := character_major(nodes.host, name):
-            found += [(variable, node._replace(extra=True)) for node in _switch_nodes(nodes, name, major, load)]
+            found += [
+                (variable, node._replace(extra=True)) for node in _switch_nodes(nodes, name, major, load)
+            ]
         else:
             # Some device plugins set these for every pod, and the toolkit passes over them.
-            findings.append(GPU_SET_UP.finding(variable, f"this host has no {name} driver, so it gives nothing", load))
+            findings.append(
+                GPU_SET_UP.finding(variable, f"this host has no {name} driver, so it gives nothing", load)
+            )
     return Edits(tuple(found), findings=tuple(findings))
 
 
@@ -80,9 +84,14 @@ def _switch_nodes(nodes: Nodes, name: str, major: str, load: str) -> list[Node]:
     suffixes = (entry.removeprefix(name) for entry in host.entries("/dev") if entry.startswith(name))
     present = list(filter(str.isdecimal, suffixes))
     if name == "nvidia-fs":
-        return [read_node(host, f"/dev/{name}{minor}", f"{major}:{minor}", load) for minor in present or ["0"]]
+        return [
+            read_node(host, f"/dev/{name}{minor}", f"{major}:{minor}", load) for minor in present or ["0"]
+        ]
     minors = {"ctl": "255"} | {n: n for n in [*map(str, range(len(host.entries(NVSWITCHES)))), *present]}
-    return [nodes.made(f"/dev/{name}{end}", f"{major}:{minor}", "-s", "-c", minor) for end, minor in minors.items()]
+    return [
+        nodes.made(f"/dev/{name}{end}", f"{major}:{minor}", "-s", "-c", minor)
+        for end, minor in minors.items()
+    ]
 
 
 def read_drm(host: Host, gpu: Gpu, label: str) -> Edits:
@@ -90,7 +99,10 @@ def read_drm(host: Host, gpu: Gpu, label: str) -> Edits:
         names = [name for name in host.entries(f"{gpu.path}/drm") if name.startswith(("card", "renderD"))]
     except OSError as error:
         return Edits(findings=(unreadable(label, error),))
-    found = (sysfs_node(host, f"/dev/dri/{n}", f"{gpu.path}/drm/{n}", udev_remedy("drm"), optional=True) for n in names)
+    found = (
+        sysfs_node(host, f"/dev/dri/{n}", f"{gpu.path}/drm/{n}", udev_remedy("drm"), optional=True)
+        for n in names
+    )
     return Edits(tuple((label, node) for node in found))
 
 
@@ -100,7 +112,9 @@ def _read_files(installed: driver.Driver, wishes: Wishes) -> Edits:
     for capability in sorted(wishes.capabilities & driver.LIBRARIES.keys()):
         main, *_ = stems = driver.LIBRARIES[capability]
         libraries = [installed.library(stem) for stem in stems]
-        files += filter(None, libraries + [installed.program(name) for name in driver.PROGRAMS.get(capability, ())])
+        files += filter(
+            None, libraries + [installed.program(name) for name in driver.PROGRAMS.get(capability, ())]
+        )
         if libraries[0] is None:
             others = installed.other_versions(main)
             found = f"is version {', '.join(others)}" if others else "is not installed on the host"
@@ -119,4 +133,6 @@ def _unchecked(terms: Terms) -> Iterator[Finding]:
     """Every CUDA image has such a variable, so this is no warning."""
     constraints = sorted(name for name in terms.env if name.startswith("NVIDIA_REQUIRE_"))
     if constraints and terms.env.get("NVIDIA_DISABLE_REQUIRE", "").lower() not in ("1", "t", "true"):
-        yield DRIVER_FILES.finding(shorten(", ".join(constraints)), "only NVIDIA's toolkit checks this", level=NOTE)
+        yield DRIVER_FILES.finding(
+            shorten(", ".join(constraints)), "only NVIDIA's toolkit checks this", level=NOTE
+        )

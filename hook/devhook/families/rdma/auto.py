@@ -30,7 +30,9 @@ def nearest_adapters(
     meant = _prefer(offered, lambda device: pci.card(device.bdf) in topology)
     meant = _prefer(meant, lambda device: not device.nodes or nccl_uses(terms, device.name))
     fabric = _main_fabric(meant)
-    on_fabric = _prefer(meant, lambda device: _link_layers(device) <= {fabric} or fabric in _link_layers(device))
+    on_fabric = _prefer(
+        meant, lambda device: _link_layers(device) <= {fabric} or fabric in _link_layers(device)
+    )
     any_active = any(map(_active_ports, on_fabric))
     working = [device for device in on_fabric if _active_ports(device) or not device.nodes or not any_active]
 
@@ -44,7 +46,9 @@ def nearest_adapters(
             guesses.append(f"the PCI tree does not show which of {_names(found)} is nearest, so it gets each")
         others = [d for d in meant if d not in on_fabric and closeness(anchor, d, topology) > rank]
         if passed := list(filter(_active_ports, others)):
-            guesses.append(f"it takes {fabric} for the fabric that jobs use, and so passes over {_names(passed)}")
+            guesses.append(
+                f"it takes {fabric} for the fabric that jobs use, and so passes over {_names(passed)}"
+            )
         if down := [device for device in on_fabric if closeness(anchor, device, topology) > rank]:
             guesses.append(f"the nearest adapter, {_names(down)}, is down, so it gets {_names(found)}")
     findings = [AFFINITY.finding(subject, text, _NAME_THEM) for text in dict.fromkeys(guesses)]

@@ -43,7 +43,9 @@ def port_down(grant: Grant) -> Iterator[Finding]:
     all_down = not any(link.is_active for _, link in links)
     down = [(device, link) for device, link in links if device in named or all_down]
     if len(down) > 1 and not named:
-        text = next((link.error for _, link in down if link.error), f"none of the {len(down)} has an active port")
+        text = next(
+            (link.error for _, link in down if link.error), f"none of the {len(down)} has an active port"
+        )
         yield PORT_DOWN.finding(RDMA.every_device, text, f"ibstat; {_CABLING}")
         return
     for device, link in down:
@@ -58,7 +60,9 @@ def too_few_ports(scan: Scan, terms: Terms) -> Iterator[Finding]:
     adapters = (adapter for device in scan.devices if not (adapter := adapter_of(device)).manages_nvlink)
     expected = terms.expect["active_ports"]
     if expected and (found := sum(port.active for a in adapters for port in a.ports or ())) < expected:
-        yield PORT_DOWN.finding(HOST, f"it has {found} of the {expected} expected active ports", f"ibstat; {_CABLING}")
+        yield PORT_DOWN.finding(
+            HOST, f"it has {found} of the {expected} expected active ports", f"ibstat; {_CABLING}"
+        )
 
 
 def link_degraded(grant: Grant) -> Iterator[Finding]:
@@ -67,7 +71,9 @@ def link_degraded(grant: Grant) -> Iterator[Finding]:
         for port in link.ports:
             if 0 < port.gbps < expected and not adapter_of(device).manages_nvlink:
                 text = f"port {port.number} runs at {port.gbps:g} of the {expected} expected Gb/s"
-                yield LINK_DEGRADED.finding(device.label, text, f"ibstat {device.name}; reseat or change the cable")
+                yield LINK_DEGRADED.finding(
+                    device.label, text, f"ibstat {device.name}; reseat or change the cable"
+                )
 
 
 def addressing(grant: Grant) -> Iterator[Finding]:
@@ -77,7 +83,9 @@ def addressing(grant: Grant) -> Iterator[Finding]:
             yield ADDRESSING.finding(device.label, "its node GUID is zero, so rdma_cm cannot connect", remedy)
         for variable in link.empty_gids:
             text = f"{variable}={shorten(grant.terms.env[variable], 12)} names a GID that it does not have"
-            finding = ADDRESSING.finding(device.label, text, f"unset {variable}, or take an index from ibv_devinfo -v")
+            finding = ADDRESSING.finding(
+                device.label, text, f"unset {variable}, or take an index from ibv_devinfo -v"
+            )
             yield finding._replace(fault=REQUEST)
         if link.lacks_netdev:
             text = f"RoCE needs {adapter_of(device).netdevs[0]}, which is not in the container's network namespace"
@@ -105,10 +113,14 @@ def verbs_provider(grant: Grant) -> Iterator[Finding]:
     for lack, device in lacks.items():
         if lack:
             remedy = "add rdma-core to the image: ibverbs-providers on Debian and Ubuntu, libibverbs on RHEL"
-            yield VERBS_PROVIDER.finding(device.label, f"{lack}, so programs will not find it", remedy, cause=lack)
+            yield VERBS_PROVIDER.finding(
+                device.label, f"{lack}, so programs will not find it", remedy, cause=lack
+            )
     if not any(lacks):
         for path, damage in list(grant.image.damage.items())[:1]:
-            text = f"{shorten(ascii(path)[1:-1])} {damage}, so its loader may not find libibverbs or a provider"
+            text = (
+                f"{shorten(ascii(path)[1:-1])} {damage}, so its loader may not find libibverbs or a provider"
+            )
             yield VERBS_PROVIDER.finding("the image", text, "rebuild the image")
 
 
@@ -117,7 +129,9 @@ def app_selection(grant: Grant) -> Iterator[Finding]:
     if grant.terms.surveying or not (grant.held or grant.choice.mode == INJECT):
         return
     usable = {device.name for device in (*grant.held, *staying(grant))}
-    for variable, missing in named_in_vain(grant.terms, usable, {device.name for device in grant.scan.devices}):
+    for variable, missing in named_in_vain(
+        grant.terms, usable, {device.name for device in grant.scan.devices}
+    ):
         if missing:
             text = f"it names {shorten(', '.join(dict.fromkeys(missing)))}, which the container does not get"
             yield APP_SELECTION.finding(variable, text, "request that device too, or correct the variable")

@@ -70,7 +70,9 @@ def needs(device: Device, scan: Scan, terms: Terms) -> Edits:
             nodes = [node._replace(optional=False) if node in listed else node for node in nodes]
         else:
             remedy = f'modprobe ib_umad, or set rdma.{role} = "auto" in {terms.policy_name}'
-            findings.append(DEVICE_NODE.finding(label, f"policy requires {role}, and the kernel lists none", remedy))
+            findings.append(
+                DEVICE_NODE.finding(label, f"policy requires {role}, and the kernel lists none", remedy)
+            )
     return Edits(tuple([(label, node) for node in nodes]), findings=tuple(findings))
 
 

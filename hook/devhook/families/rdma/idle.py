@@ -26,7 +26,9 @@ def read_idle(host: Host, adapters: Sequence[Device]) -> list[Device]:
                 idle.append(_idle(function, module))
         except OSError as error:
             unread.append(function.unused("rdma", "")._replace(faults=(unreadable(function.bdf, error),)))
-    return idle + [d._replace(facts=Adapter("", pci.may_be_made_by(host, d.bdf, MELLANOX_VENDOR))) for d in unread]
+    return idle + [
+        d._replace(facts=Adapter("", pci.may_be_made_by(host, d.bdf, MELLANOX_VENDOR))) for d in unread
+    ]
 
 
 def _driver_for(function: pci.Function) -> str:
@@ -49,13 +51,19 @@ def _twins_driver(host: Host, function: pci.Function, adapters: list[Device]) ->
 
 
 def _idle(function: pci.Function, module: str) -> Device:
-    device = function.unused("rdma", module)._replace(facts=Adapter(function.driver, module in MELLANOX_DRIVERS))
+    device = function.unused("rdma", module)._replace(
+        facts=Adapter(function.driver, module in MELLANOX_DRIVERS)
+    )
     if function.driver != module:
         return device
     load = f"modprobe {module[:4]}_ib" if module in MELLANOX_DRIVERS else f"modprobe {module}"
     # An Ethernet NIC is of use without RDMA. These are not.
     if module == "efa" or (function.pci_class.startswith(_INFINIBAND_CLASSES) and not function.virtual):
-        fault = BROKEN_DEVICE.finding(function.bdf, "it has no RDMA device", f"{load}; dmesg | grep {function.bdf}")
+        fault = BROKEN_DEVICE.finding(
+            function.bdf, "it has no RDMA device", f"{load}; dmesg | grep {function.bdf}"
+        )
         return device._replace(foreign=None, faults=(fault,))
     text = "it has no RDMA device: RDMA is off, or it is the second function of a bond"
-    return device._replace(foreign=UNAVAILABLE.finding(function.bdf, text, f"select the bond's RDMA device, or {load}"))
+    return device._replace(
+        foreign=UNAVAILABLE.finding(function.bdf, text, f"select the bond's RDMA device, or {load}")
+    )

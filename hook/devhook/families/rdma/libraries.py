@@ -23,7 +23,9 @@ def _matches(entry: tuple[str, bool], name: str) -> bool:
     return name == entry[0] if entry[1] else name.startswith(entry[0])
 
 
-def named_in_vain(terms: Terms, usable: Collection[str], known: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+def named_in_vain(
+    terms: Terms, usable: Collection[str], known: Collection[str]
+) -> Iterator[tuple[str, list[str]]]:
     """Each variable, with the adapters that it names and that are not among the usable ones."""
     if (words := terms.words("NCCL_IB_HCA")) and not words[0].startswith("^"):
         entries = _nccl_entries(words)

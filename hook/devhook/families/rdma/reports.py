@@ -68,9 +68,13 @@ def _set_up(grant: Grant, peers: Peers) -> Iterator[Finding]:
         if not (node.fault or node.optional or node.mode & 0o066):
             text = f"{node.path} has mode {node.mode:04o}, so only its owner's containers can start"
             yield RDMA_SET_UP.finding(subject, text, "install rdma-core's udev rules")
-    infiniband = any(port.link_layer == "InfiniBand" for link in grant.details.values() for port in link.ports)
+    infiniband = any(
+        port.link_layer == "InfiniBand" for link in grant.details.values() for port in link.ports
+    )
     if infiniband and not scan.facts.mad_entries and terms.settings["umad"] != "never":
-        yield RDMA_SET_UP.finding("ib_umad", "the module is not loaded, so there are no umad nodes", "modprobe ib_umad")
+        yield RDMA_SET_UP.finding(
+            "ib_umad", "the module is not loaded, so there are no umad nodes", "modprobe ib_umad"
+        )
     for module in scan.facts.unloaded_modules:
         yield RDMA_SET_UP.finding(module, "the module is not loaded, so RDMA is off", f"modprobe {module}")
 
@@ -95,7 +99,9 @@ def _read_shown(host: Host) -> Iterator[Shown]:
             places.setdefault(name, function)
         entries += [f"{function}/infiniband_verbs/{e}" for e in host.entries(f"{function}/infiniband_verbs")]
     verbs = {
-        host.read(f"{entry}/ibdev"): read_node(host, f"{NODES}/{os.path.basename(entry)}", host.read(f"{entry}/dev"))
+        host.read(f"{entry}/ibdev"): read_node(
+            host, f"{NODES}/{os.path.basename(entry)}", host.read(f"{entry}/dev")
+        )
         for entry in entries
     }
     manager = connection_manager(host)
@@ -114,7 +120,11 @@ def _read_shown(host: Host) -> Iterator[Shown]:
 def _samples(grant: Grant, meter: Meter) -> Iterator[Sample]:
     for device in grant.scan.devices:
         for port in grant.details.get(device.name, Link()).ports:
-            yield "rdma_port_active", {"device": device.name, "bdf": device.bdf, "port": port.number}, port.active
+            yield (
+                "rdma_port_active",
+                {"device": device.name, "bdf": device.bdf, "port": port.number},
+                port.active,
+            )
 
 
 def _scrub(host: Host, path: str, text: str) -> str:

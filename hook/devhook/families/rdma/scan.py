@@ -30,7 +30,9 @@ def read(host: Host, terms: Terms) -> Scan:
     auto = terms.may_inject and any(selection.auto for selection in selections)
     everything = terms.may_inject and (terms.needed or any(selection.all for selection in selections))
     takes_any = auto or everything or terms.purpose != START
-    idle = read_idle(host, devices) if takes_any or any(has_unknown_keys(s, devices) for s in selections) else []
+    idle = (
+        read_idle(host, devices) if takes_any or any(has_unknown_keys(s, devices) for s in selections) else []
+    )
     if takes_any:
         devices = _with_nvlink_marked(host, devices)
     if auto or terms.expect["active_ports"] or view:
@@ -70,7 +72,9 @@ def _containers_view(terms: Terms) -> View | None:
 
     def look() -> View:
         host = Host()
-        return {name: [(*port,) for port in read_ports(host, f"{CLASS}/{name}")] for name in host.entries(CLASS)}
+        return {
+            name: [(*port,) for port in read_ports(host, f"{CLASS}/{name}")] for name in host.entries(CLASS)
+        }
 
     return run_in_network_of(terms.target.pid, look)
 
@@ -96,7 +100,9 @@ def _with_nvlink_marked(host: Host, devices: list[Device]) -> list[Device]:
             cards.setdefault(pci.card(device.bdf), []).append(device)
     several = (members for members in cards.values() if len(members) > 1)
     marked = {device for members in several if any(_has_mark(host, d) for d in members) for device in members}
-    return [d._replace(facts=adapter_of(d)._replace(manages_nvlink=True)) if d in marked else d for d in devices]
+    return [
+        d._replace(facts=adapter_of(d)._replace(manages_nvlink=True)) if d in marked else d for d in devices
+    ]
 
 
 def _has_mark(host: Host, device: Device) -> bool:
@@ -107,7 +113,9 @@ def _has_mark(host: Host, device: Device) -> bool:
 
 
 def _unloaded_modules(host: Host, devices: list[Device], idle: list[Device]) -> tuple[str, ...]:
-    drivers = {adapter_of(device).driver for device in idle} - {adapter_of(device).driver for device in devices}
+    drivers = {adapter_of(device).driver for device in idle} - {
+        adapter_of(device).driver for device in devices
+    }
     modules = sorted(f"{driver[:4]}_ib" for driver in drivers if driver.startswith("mlx"))
     return tuple(module for module in modules if not host.stat(f"/sys/module/{module}"))
 
@@ -116,5 +124,7 @@ def late_entries(host: Host, grant: Grant) -> Iterator[Finding]:
     """The kernel adds a device's umad entries after its uverbs entry."""
     held = {device.name: device for device in grant.asked_for}
     for entry in host.entries(MAD):
-        if entry not in grant.scan.facts.mad_entries and (owner := held.get(host.read(f"{MAD}/{entry}/ibdev"))):
+        if entry not in grant.scan.facts.mad_entries and (
+            owner := held.get(host.read(f"{MAD}/{entry}/ibdev"))
+        ):
             yield in_flux(owner.label, f"{entry} has appeared during this start")

@@ -51,7 +51,9 @@ class _Draft:
         subsystem, place, is_verbs = directory.rpartition("/")[2], f"{directory}/{entry}", directory == VERBS
         # After a rebind, the same entry can be another device's.
         witness = f"{place}/ibdev", self.name
-        node = sysfs_node(host, f"{NODES}/{entry}", place, udev_remedy(subsystem), witness, not is_verbs, is_verbs)
+        node = sysfs_node(
+            host, f"{NODES}/{entry}", place, udev_remedy(subsystem), witness, not is_verbs, is_verbs
+        )
         if failure:
             node = node._replace(unreadable=unreadable(node.path, failure))
         self.entries.append(f"{self.parent}/{subsystem}/{entry}")
@@ -80,7 +82,9 @@ def read_adapters(host: Host, mad: list[str], view: Container[str] | None) -> li
     ordered = sorted(drafts.values(), key=_Draft.order)
     counted = [draft for draft in ordered if draft.verbs]
     # enroot's order is that of a glob over /sys/bus/pci/drivers/mlx?_core.
-    mellanox = sorted((d for d in counted if d.driver in MELLANOX_DRIVERS), key=lambda d: (d.scalable, d.driver))
+    mellanox = sorted(
+        (d for d in counted if d.driver in MELLANOX_DRIVERS), key=lambda d: (d.scalable, d.driver)
+    )
     indices, mellanox_indices = ({d.name: n for n, d in enumerate(group)} for group in (counted, mellanox))
     devices = []
     for draft in ordered:
@@ -88,7 +92,9 @@ def read_adapters(host: Host, mad: list[str], view: Container[str] | None) -> li
         if elsewhere and draft.name not in visible and _should_be_visible(host, draft):
             elsewhere = False
             draft.faults.append(in_flux(draft.label, f"{CLASS} does not list it"))
-        devices.append(_device(host, draft, indices.get(draft.name), mellanox_indices.get(draft.name), elsewhere))
+        devices.append(
+            _device(host, draft, indices.get(draft.name), mellanox_indices.get(draft.name), elsewhere)
+        )
     return devices
 
 
@@ -96,7 +102,9 @@ def _should_be_visible(host: Host, draft: _Draft) -> bool:
     return bool(host.stat(draft.entries[0])) or host.read(SHARED_NAMESPACES) == "Y"
 
 
-def _device(host: Host, draft: _Draft, index: int | None, mellanox_index: int | None, elsewhere: bool) -> Device:
+def _device(
+    host: Host, draft: _Draft, index: int | None, mellanox_index: int | None, elsewhere: bool
+) -> Device:
     name, faults, foreign = draft.name, draft.faults, None
     # umad comes before issm.
     nodes = sorted(draft.management, key=lambda node: node.name[:4], reverse=True)
@@ -140,7 +148,9 @@ def _device(host: Host, draft: _Draft, index: int | None, mellanox_index: int | 
 def _own_nodes(host: Host, draft: _Draft) -> list[Node]:
     if not (subsystem := OWN_NODE_CLASSES.get(draft.driver)):
         return []
-    node = sysfs_node(host, f"/dev/{draft.name}", f"/sys/class/{subsystem}/{draft.name}", udev_remedy(subsystem))
+    node = sysfs_node(
+        host, f"/dev/{draft.name}", f"/sys/class/{subsystem}/{draft.name}", udev_remedy(subsystem)
+    )
     return [node._replace(optional=True, extra=True)] if node.listed or node.unreadable else []
 
 

@@ -41,7 +41,9 @@ def read(host: Host, terms: Terms) -> Scan:
         if driver == "nvidia" or "vfio" in driver:
             for bdf in filter(normal_bdf, host.entries(f"{_DRIVERS}/{driver}")):
                 path = host.follow(f"{pci.DEVICES}/{bdf}")
-                devices += _vgpu(host, bdf, path) if driver == "nvidia" else [_device(host, PASSTHROUGH, bdf, path)]
+                devices += (
+                    _vgpu(host, bdf, path) if driver == "nvidia" else [_device(host, PASSTHROUGH, bdf, path)]
+                )
     shared = [misc_node(host, f"{NODES}/vfio", "vfio")]
     if any(len(device.nodes) > 1 for device in devices):
         shared += _if_present(misc_node(host, "/dev/iommu", "iommufd"))
@@ -141,7 +143,11 @@ def read_types(host: Host, grant: Grant) -> dict[str, VgpuType]:
 def _mdev_type(host: Host, device: Device) -> tuple[str, str, int | None]:
     directory = host.follow(f"{device.path}/mdev_type")
     free = host.read(f"{directory}/available_instances")
-    return directory.rpartition("/")[2], host.read(f"{directory}/name"), int(free) if free.isdecimal() else None
+    return (
+        directory.rpartition("/")[2],
+        host.read(f"{directory}/name"),
+        int(free) if free.isdecimal() else None,
+    )
 
 
 def _vgpu_type(host: Host, device: Device) -> tuple[str, str, int | None]:
@@ -151,5 +157,7 @@ def _vgpu_type(host: Host, device: Device) -> tuple[str, str, int | None]:
     for entry in host.entries(physical):
         if entry.startswith("virtfn"):
             rows = host.read(f"{physical}/{entry}/nvidia/creatable_vgpu_types").splitlines()
-            names += [row.partition(":")[2].strip() for row in rows if row.partition(":")[0].strip() == type_id]
+            names += [
+                row.partition(":")[2].strip() for row in rows if row.partition(":")[0].strip() == type_id
+            ]
     return type_id, names[0] if names else "", len(names)

@@ -1,23 +1,22 @@
-"""What the commands share: the host and policy that their options choose, and ways to print."""
+"""The host and the policy that a command's options choose. jsonschema judges each file that people name."""
 
 import json
 import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
 
-from devhook.documents import load_json
-from devhook.errors import BadInput, Problem, printable, shorten
+from devhook.errors import BadInput, printable, shorten
+from devhook.formats.documents import load_json
+from devhook.formats.judge import judge
 from devhook.host import Host
 from devhook.inventory import Inventory
-from devhook.policy import Policy, load_policy
+from devhook.policy import Policy, load_policy, policy_schema, read_settings
 from devhook.samples import SAMPLES
-from devhook.schemas.stored import SNAPSHOT
 from devhook.snapshot import SnapshotHost
+from devhook.snapshot.schema import snapshot_schema
 
 _PATH_MAX = 4096
-_COLOURS = {"error": 31, "ok": 32, "warning": 33, "faint": 2}
 
 
 def open_host(options: Namespace) -> Host:
@@ -35,7 +34,7 @@ def open_host(options: Namespace) -> Host:
 
 
 def _open_snapshot(file: str) -> SnapshotHost:
-    snapshot = load_json(file, SNAPSHOT)
+    snapshot = load_json(file, snapshot_schema())
     if re.search(r"\d{100}", json.dumps(snapshot, ensure_ascii=False)):
         raise BadInput(f"{file}: holds a number that is too long")
     links = snapshot["links"]
@@ -53,15 +52,19 @@ def _open_snapshot(file: str) -> SnapshotHost:
 
 
 def open_policy(options: Namespace, host: Host) -> Policy:
-    if options.policy is None and isinstance(host, SnapshotHost) and "policy" in host.snapshot:
-        return Policy(host.snapshot["policy"], f"the policy in {options.host}")
-    return load_policy(options.policy)
+    if options.policy is not None:
+        settings, name = read_settings(options.policy), options.policy
+    elif isinstance(host, SnapshotHost) and "policy" in host.snapshot:
+        settings, name = host.snapshot["policy"], f"the policy in {options.host}"
+    else:
+        return load_policy()
+    judge(settings, policy_schema(), name)
+    return Policy(settings, name)
 
 
 def open_inventory(options: Namespace) -> tuple[Inventory, Policy]:
     host = open_host(options)
-    policy = open_policy(options, host)
-    return Inventory(host, policy.driver_root), policy
+    return Inventory(host), open_policy(options, host)
 
 
 def open_leniently(options: Namespace) -> tuple[Inventory, Policy | None]:
@@ -72,29 +75,4 @@ def open_leniently(options: Namespace) -> tuple[Inventory, Policy | None]:
     except BadInput as error:
         print(printable(f"devhook: warning: going on with the default policy: {error}"), file=sys.stderr)
         return Inventory(host), None
-    return Inventory(host, policy.driver_root), policy
-
-
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [
-        list(header),
-        *([printable("-" if cell in (None, "") else str(cell)) for cell in row] for row in rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def print_problems(problems: Iterable[Problem]) -> None:
-    for problem in problems:
-        print(*problem.lines(), sep="\n")
-
-
-def paint(text: str, colour: str) -> str:
-    if not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return text
-    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m"
+    return Inventory(host), policy

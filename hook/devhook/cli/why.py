@@ -1,0 +1,54 @@
+"""`why`."""
+
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from devhook.cli.printing import print_json
+from devhook.errors import DONE, REFUSED, printable
+from devhook.model import Json
+from devhook.records.history import recent_messages
+from devhook.records.messages import KEPT, REFUSALS, WARNINGS
+
+# A container has a hook for its variables and one for each CDI device, which run within this of each other.
+_SAME_START = timedelta(seconds=10)
+
+
+def run(options: Namespace) -> int:
+    """The status says whether a refusal is recorded."""
+    refusals, warnings = _of(options.id, REFUSALS)[-1:], _of_last_start(_of(options.id, WARNINGS))
+    if options.json:
+        print_json({"refusals": refusals, "warnings": warnings})
+        return DONE if refusals else REFUSED
+    # With no id, the question is about the last refusal, and another container's warnings would mislead.
+    shown = refusals + warnings if options.id else refusals or warnings
+    for record in sorted(shown, key=lambda record: record["time"]):
+        what = "Recorded" if record in refusals else f"{record['id']} started with warnings, recorded"
+        lines = [f"{what} by uid {record['uid']} at {record['time']}", *record["message"].split("\n")]
+        print(*map(printable, lines), sep="\n")
+    if not shown:
+        which = f" of {printable(options.id)}" if options.id else ""
+        print(
+            f"devhook: no refusal{which} is recorded, nor a warning; each user's last {KEPT} are kept",
+            file=sys.stderr,
+        )
+    return DONE if refusals else REFUSED
+
+
+def _of(container: str, kind: str) -> list[Json]:
+    records = recent_messages(kind)
+    return [r for r in records if r["id"] == container] or [
+        r for r in records if r["id"].startswith(container)
+    ]
+
+
+def _of_last_start(records: list[Json]) -> list[Json]:
+    def is_of_last(record: Json) -> bool:
+        last = records[-1]
+        with suppress(ValueError, TypeError):
+            gap = datetime.fromisoformat(last["time"]) - datetime.fromisoformat(record["time"])
+            return (record["id"], record["uid"]) == (last["id"], last["uid"]) and gap < _SAME_START
+        return False
+
+    return list({record["message"]: record for record in filter(is_of_last, records)}.values())

@@ -1,0 +1,1 @@
+"""What the hook leaves for `ps`, `metrics` and `why`."""

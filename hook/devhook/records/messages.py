@@ -1,0 +1,63 @@
+"""Write down refusals and warnings for `devhook why`, and count the refusals."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from devhook.errors import Finding
+from devhook.linux.files import read_attribute, write_atomically
+from devhook.records import stores
+
+REFUSALS, WARNINGS = "refusals", "warnings"
+# Of each kind, for each user.
+KEPT = 256
+
+
+def record_refusal(container: str, message: str, findings: Sequence[Finding]) -> None:
+    with suppress(OSError):
+        _record(REFUSALS, container, message, findings)
+        _count_refusal()
+
+
+def record_warnings(container: str, message: str, findings: Sequence[Finding]) -> None:
+    with suppress(OSError):
+        _record(WARNINGS, container, message, findings)
+
+
+def now() -> str:
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{nanoseconds // 1000:06}+00:00"
+
+
+def _record(kind: str, container: str, message: str, findings: Sequence[Finding]) -> None:
+    problems = [finding.as_json() for finding in findings]
+    record = {
+        "format": stores.FORMAT,
+        "id": container[:256],
+        "time": now(),
+        "message": message,
+        "problems": problems,
+    }
+    directory = stores.own_directory(kind)
+    # The container's id is its author's text, and so no part of a file's name.
+    write_atomically(f"{directory}/{time.time_ns():020}-{os.getpid()}.json", json.dumps(record), 0o600)
+    for name in sorted(name for name in os.listdir(directory) if name.endswith(".json"))[:-KEPT]:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{directory}/{name}")
+
+
+def _count_refusal() -> None:
+    directory = stores.own_directory("counts")
+    lock = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        total = 0
+        with suppress(ValueError, KeyError, TypeError):
+            total = int(json.loads(read_attribute(f"{directory}/refusals.json"))["total"])
+        tally = json.dumps({"format": stores.FORMAT, "total": total + 1})
+        write_atomically(f"{directory}/refusals.json", tally, 0o600)
+    finally:
+        os.close(lock)

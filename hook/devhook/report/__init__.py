@@ -1,0 +1,1 @@
+"""Refusals and warnings, delivered to the person, the journal and `devhook why`."""

@@ -1,0 +1,73 @@
+"""The JSON that the commands print."""
+
+from devhook.errors import IMAGE, NODE, REQUEST
+from devhook.families import FAMILIES
+from devhook.families.reports import reports_of
+from devhook.formats.schema import COUNT, FLAG, TEXT, array, mapping, nullable, one_of, record, whole
+from devhook.model import Json
+from devhook.plan.survey import BROKEN, OK, UNAVAILABLE, WITHHELD
+from devhook.records.schemas import MESSAGE
+
+_TEXTS, _MAYBE_TEXT, _MAYBE_COUNT = array(TEXT), nullable(TEXT), nullable(COUNT)
+_FINDINGS = array(
+    whole(subject=TEXT, problem=TEXT, remedy=TEXT, check=TEXT, fault=one_of(NODE, IMAGE, REQUEST))
+)
+_NODES = array(whole(path=TEXT, major=COUNT, minor=COUNT))
+_MESSAGES = array(whole(**MESSAGE["properties"], uid=COUNT))
+
+
+def output_schemas() -> dict[str, Json]:
+    named = {
+        "kind": one_of(*(kind for family in FAMILIES for kind in family.kinds)),
+        "name": TEXT,
+        "bdf": _MAYBE_TEXT,
+    }
+    every_device = {
+        **named,
+        "index": _MAYBE_COUNT,
+        "status": one_of(OK, BROKEN, UNAVAILABLE, WITHHELD),
+        "numa": _MAYBE_COUNT,
+        "pci_path": _TEXTS,
+        "nodes": _NODES,
+        "faults": _FINDINGS,
+        "warnings": _FINDINGS,
+    }
+    some_devices = {
+        field: schema for family in FAMILIES for field, schema in reports_of(family).fields.items()
+    }
+    container = whole(
+        id=TEXT,
+        uid=COUNT,
+        pid=COUNT,
+        cgroup=TEXT,
+        **dict.fromkeys(("namespace", "pod", "container", "slurm_job"), _MAYBE_TEXT),
+        devices=array(whole(**named, shared=FLAG)),
+    )
+    row = whole(
+        level=one_of("ok", "warning", "error"),
+        subject=TEXT,
+        finding=TEXT,
+        remedy=TEXT,
+        check=_MAYBE_TEXT,
+        fault=_MAYBE_TEXT,
+    )
+    return {
+        "list": whole(devices=array(record(every_device | some_devices, *every_device))),
+        "plan": whole(
+            devices=array(whole(**named, index=_MAYBE_COUNT)),
+            nodes=_NODES,
+            files=array(whole(source=TEXT, names=_TEXTS)),
+            **dict.fromkeys(("hidden", "covers", "verified", "warnings"), _TEXTS),
+            problems=_FINDINGS,
+            findings=array(whole(**_FINDINGS["items"]["properties"], level=one_of("note", "warn", "refuse"))),
+        ),
+        "check": whole(usable=_TEXTS, problems=_FINDINGS, warnings=_FINDINGS),
+        "doctor": whole(healthy=FLAG, findings=array(row)),
+        "why": whole(refusals=_MESSAGES, warnings=_MESSAGES),
+        "ps": whole(containers=array(container)),
+        "metrics": whole(metrics=array(whole(name=TEXT, labels=mapping(TEXT), value={"type": "number"}))),
+        "cdi": whole(specs=mapping(_TEXTS), problems=_FINDINGS),
+        "install": whole(
+            dry_run=FLAG, changes=array(whole(action=one_of("write", "remove"), path=TEXT)), notes=_TEXTS
+        ),
+    }

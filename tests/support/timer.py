@@ -1,7 +1,9 @@
 """Times commands for the benchmark, inside a simulated machine. An enroot hook gets what enroot gives it."""
 
+import contextlib
 import json
 import os
+import resource
 import sys
 import time
 import traceback
@@ -48,33 +50,37 @@ def run_once(case, user, prefix=()):
     if case.get("enroot"):
         enter_job(user, env["ENROOT_ROOTFS"])
         env["ENROOT_PID"] = str(os.getpid())
+        for target, source in case.get("binds", {}).items():
+            syscalls.mount(source, target, flags=syscalls.MS_BIND)
     os.chdir(case.get("cwd", "/"))
     argv = [*prefix, *case["argv"]]
-    # A machine with a memlock limit would warn in every round.
     said = os.memfd_create("stderr")
     started = time.perf_counter()
     _, status = os.waitpid(
         os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, said, 2)]), 0
     )
     seconds = time.perf_counter() - started
-    assert status == 0, (argv, os.pread(said, 4096, 0))
-    return seconds
+    stderr = os.pread(said, 4096, 0).decode(errors="replace")
+    assert status == 0, (argv, stderr)
+    return {"seconds": seconds, "stderr": stderr}
 
 
-def peak_kib(case, user):
+def first_run(case, user):
+    """Warms the caches, and gives the peak memory and any warnings."""
     # By way of a small program, because a child's peak starts at that of the process that forks it.
     report = Path(f"/tmp/peak-{os.urandom(4).hex()}")
-    run_in_child(lambda: run_once(case, user, ["/usr/bin/time", "-f", "%M", "-o", str(report)]))
-    return int(report.read_text())
+    run = run_in_child(lambda: run_once(case, user, ["/usr/bin/time", "-f", "%M", "-o", str(report)]))
+    return {"kib": int(report.read_text()), "stderr": run["stderr"], "seconds": []}
 
 
 if __name__ == "__main__":
     order = json.load(sys.stdin)
-    # The first run of each, which warms the caches, gives its memory.
-    results = {
-        name: {"kib": peak_kib(case, order["user"]), "seconds": []} for name, case in order["cases"].items()
-    }
+    # As on a healthy node. Without CAP_SYS_RESOURCE the limit stays, and the benchmark shows the warning.
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    results = {name: first_run(case, order["user"]) for name, case in order["cases"].items()}
     for _ in range(order["rounds"]):
         for name, case in order["cases"].items():
-            results[name]["seconds"].append(run_in_child(lambda case=case: run_once(case, order["user"])))
+            run = run_in_child(lambda case=case: run_once(case, order["user"]))
+            results[name]["seconds"].append(run["seconds"])
     json.dump(results, sys.stdout)

@@ -1,6 +1,7 @@
 # PyInstaller runs this as Python, with its own classes in scope.
 import os
 import sys
+import sysconfig
 import zipfile
 
 from PyInstaller.utils.hooks import collect_data_files
@@ -53,14 +54,19 @@ for name, source, kind in analysis.binaries:
             (name, beside_python if kind == "BINARY" and os.path.isfile(beside_python) else source, kind)
         )
 
-# Python reads this archive's whole index at every start, and most of it is codecs that UTF-8 mode never uses.
+# Python reads this archive's whole index at every start, and unmarshals each module from it twice. Only codecs
+# are needed before PyInstaller's own archive is open, so re, enum, collections and the rest move there.
 CODECS = ("__init__", "aliases", "ascii", "idna", "latin_1", "punycode", "unicode_escape", "utf_8", "utf_16")
 base_library = next(source for name, source, _ in analysis.datas if name == "base_library.zip")
 with zipfile.ZipFile(base_library) as archive:
     members = {name: archive.read(name) for name in archive.namelist()}
 with zipfile.ZipFile(base_library, "w") as archive:
     for name, code in members.items():
-        if not name.startswith("encodings/") or name.removeprefix("encodings/").startswith(CODECS):
+        if not name.startswith("encodings/"):
+            stem = name.removesuffix(".pyc")
+            module = stem.removesuffix("/__init__").replace("/", ".")
+            analysis.pure.append((module, f"{sysconfig.get_path('stdlib')}/{stem}.py", "PYMODULE-2"))
+        elif name.removeprefix("encodings/").startswith(CODECS):
             archive.writestr(name, code)
 
 # Each run-time hook imports its module at every start, which would undo the hook's lazy imports.

@@ -6,13 +6,12 @@ import time
 import pytest
 
 from devhook.samples import gpu_node
-from devhook.schemas import conforms
-from devhook.schemas.published import SCHEMAS
 from tests.support.cases import FIFTH
 from tests.support.driver import install_libraries, nvml_reports
 from tests.support.machine import GUARD, PROGRAM
 from tests.support.oci import shown
 from tests.support.podman import HOOK_FILE
+from tests.support.schemas import SCHEMAS, conforms
 from tests.support.tools import REPO
 
 ENGINES = ("podman", "crio", "enroot")

@@ -16,13 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from devhook.linux.process import start_time
 from devhook.samples import VGPU_UUIDS
 from devhook.samples.builder import SimulatedHost
-from devhook.schemas import conforms
-from devhook.schemas.published import SCHEMAS
 from tests.support.cases import FIFTH
 from tests.support.driver import install_libraries, nvml_reports
 from tests.support.enroot import Enroot
 from tests.support.machine import PROGRAM, USER
 from tests.support.oci import Bundle, usable
+from tests.support.schemas import SCHEMAS, conforms
 from tests.support.tools import need_tool
 
 T4 = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm")

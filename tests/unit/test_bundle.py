@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from devhook.entry.bundle import Bundle
+from devhook.families.nvidia.request import toolkit_serves
+from devhook.oci.bundle import Bundle
+from devhook.oci.target import target_of
 
 NAMESPACE, SANDBOX = "io.kubernetes.pod.namespace", "io.kubernetes.cri.sandbox-namespace"
 
@@ -15,9 +17,7 @@ def target(tmp_path):
         (tmp_path / "config.json").write_text(
             json.dumps({"root": {"path": "r"}, "process": process or {}, **config})
         )
-        bundle = Bundle(str(tmp_path))
-        bundle.validate()
-        return bundle.target(rootful=True, inherited_memlock=65536)
+        return target_of(Bundle(str(tmp_path)).config(), rootful=True, inherited_memlock=65536)
 
     return read
 
@@ -69,7 +69,7 @@ def test_memlock_is_the_specs_or_the_runtimes_unless_a_capability_lifts_it(targe
 
 
 def test_cdi_hooks_mean_that_the_toolkit_serves_it(target):
-    assert target(hooks={"createContainer": [{"path": "/usr/bin/nvidia-cdi-hook"}]}).toolkit == "before"
+    assert toolkit_serves(target(hooks={"createContainer": [{"path": "/usr/bin/nvidia-cdi-hook"}]}))
 
 
 def test_containerds_own_gpu_hook_is_the_toolkit_too(target):
@@ -78,7 +78,7 @@ def test_containerds_own_gpu_hook_is_the_toolkit_too(target):
         "args": ["containerd", "oci-hook", "--", "/usr/bin/nvidia-container-cli"],
     }
 
-    assert target(hooks={"prestart": [hook]}).toolkit == "before"
+    assert toolkit_serves(target(hooks={"prestart": [hook]})) and not toolkit_serves(target())
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from devhook import records
+from devhook.formats.judge import Validator
 from devhook.policy import Policy
-from devhook.records import refusals
+from devhook.records import history, messages, stores
 from devhook.samples import SAMPLES, VGPU_UUIDS, gpu_node, six_adapters, vgpu
 from devhook.samples.builder import SimulatedHost
-from devhook.schemas.explain import Validator
-from devhook.schemas.published import SCHEMAS
 from devhook.snapshot import SnapshotHost
 from devhook.snapshot.capture import capture
 from tests.support.plans import plan_for
+from tests.support.schemas import SCHEMAS
 from tests.support.tools import REPO
 
 
@@ -33,8 +32,7 @@ def saved(tmp_path):
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    for module in (records, records.stores):
-        monkeypatch.setattr(module, "stores_of", lambda uid: [f"{tmp_path}/store"])
+    monkeypatch.setattr(stores, "stores_of", lambda uid: [f"{tmp_path}/store"])
     return tmp_path / "store"
 
 
@@ -205,9 +203,7 @@ def test_snapshot_replays_every_plan(sample):
             replayed.covers,
             replayed.warnings,
         )
-        assert [vars(item) for item in live.files + live.problems] == [
-            vars(item) for item in replayed.files + replayed.problems
-        ]
+        assert (live.files, live.problems) == (replayed.files, replayed.problems)
 
 
 def test_snapshot_holds_nothing_that_identifies_the_machine():
@@ -265,11 +261,11 @@ def test_cdi_leaves_out_an_incomplete_device_and_removes_an_empty_spec(devhook, 
 
 def test_refusals_are_bounded_and_counted_under_concurrent_starts(devhook, store):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: refusals.record_refusal(f"../{n}", f"reason {n}", []), range(300)))
-    refusals.record_refusal("abcdef", "the last", [])
+        list(pool.map(lambda n: messages.record_refusal(f"../{n}", f"reason {n}", []), range(300)))
+    messages.record_refusal("abcdef", "the last", [])
 
-    assert len(list((store / "refusals").iterdir())) == refusals.KEPT
-    assert refusals.refusal_total(os.geteuid()) == 301
+    assert len(list((store / "refusals").iterdir())) == messages.KEPT
+    assert history.refusal_total(os.geteuid()) == 301
     assert devhook("why", "abc")[1].endswith("\nthe last\n") and devhook("why")[1].endswith("\nthe last\n")
     assert devhook("why", "../0")[0] == 1
     Validator(SCHEMAS["why"]).validate(json.loads(devhook("why", "--json")[1]))

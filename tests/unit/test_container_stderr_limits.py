@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from devhook.container_stderr import tell_container
+from devhook.container.stderr import tell_container
 from devhook.linux import syscalls
 
 

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from devhook.apply.device_filter import prefix, reloadable
+from devhook.container.device_filter import prefix, reloadable
 from devhook.linux import bpf
 
 BLOCK, CHARACTER, MKNOD, READ, WRITE = 1, 2, 1, 2, 4

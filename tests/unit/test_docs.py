@@ -9,12 +9,12 @@ import tomllib
 import pytest
 
 from devhook.cli.parser import build_parser
-from devhook.metrics.collector import GAUGES
+from devhook.metrics.collector import gauges
 from devhook.policy import Policy
-from devhook.schemas.policy import POLICY
-from devhook.schemas.published import SCHEMAS
+from tests.support.schemas import SCHEMAS
 from tests.support.tools import REPO
 
+POLICY = SCHEMAS["policy"]
 PAGES = {path: path.read_text() for path in (REPO / "README.md", *sorted(REPO.glob("docs/*.md")))}
 MANUAL = "\n".join(PAGES.values())
 RECIPES = "".join(re.findall(r"(?s)```sh\n(.*?)```", MANUAL))
@@ -79,7 +79,7 @@ def test_example_policy_and_its_page_give_every_default():
 def test_every_metric_is_listed():
     listed = re.findall(r"(?m)^\| `devhook_(\w+)`", page("metrics.md"))
 
-    assert sorted(listed) == sorted([*GAUGES, "refusals_total"])
+    assert sorted(listed) == sorted([*gauges(), "refusals_total"])
 
 
 def test_published_schemas_are_current():

@@ -14,6 +14,12 @@ THIRD = "GPU-5a3c9e12-7b2d-4f60-8c11-0d9e8f7a6b5c"
 TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
 ACCEPT_VARIABLES = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 ACCEPT_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts"
+TOOLKIT_HOOK = frozenset(["nvidia-container-runtime-hook"])
+TOOLKIT_BEFORE = {"earlier_hooks": TOOLKIT_HOOK}
+
+
+def mounting(*ids):
+    return {"null_mounts": tuple(f"/var/run/nvidia-container-devices/{name}" for name in ids)}
 
 
 @pytest.fixture
@@ -171,10 +177,10 @@ def test_libraries_are_found_where_drivers_put_them(directory, root):
     ("mode", "target", "injects", "audits"),
     [
         ("auto", {}, True, False),
-        ("auto", {"toolkit": "before"}, False, True),
-        ("auto", {"toolkit": "after"}, False, False),
+        ("auto", TOOLKIT_BEFORE, False, True),
+        ("auto", {"later_hooks": TOOLKIT_HOOK}, False, False),
         ("auto", {"namespace": "a", "privileged": True}, False, True),
-        ("inject", {"toolkit": "before"}, True, False),
+        ("inject", TOOLKIT_BEFORE, True, False),
         ("inject", {"namespace": "a"}, False, True),
         ("inject", {"namespace": "a", "privileged": True}, True, False),
         ("verify", {}, False, True),
@@ -193,7 +199,7 @@ def test_toolkits_accept_settings_are_honoured(host):
     assert chosen(plan_for(host, target={"sys_admin": True}, nvidia="0")) == ["nvidia0"]
 
     host.files[TOOLKIT_CONFIG] += "accept-nvidia-visible-devices-as-volume-mounts = true\n"
-    assert chosen(plan_for(host, target={"mounted_gpu_ids": [THIRD]}, nvidia="0")) == ["nvidia2"]
+    assert chosen(plan_for(host, target=mounting(THIRD), nvidia="0")) == ["nvidia2"]
 
 
 def test_pod_is_not_refused_for_a_mig_uuid_that_the_host_cannot_resolve(host):
@@ -261,13 +267,18 @@ def test_verifying_passes_what_only_the_toolkit_can_know(host):
     jetson = SimulatedHost()
     jetson.node("/dev/nvhost-gpu", 509, 0)
 
-    assert given(plan_for(jetson, target={"toolkit": "before"}, nvidia="tegra")) == set()
+    assert given(plan_for(jetson, target=TOOLKIT_BEFORE, nvidia="tegra")) == set()
     assert given(plan_for(host, target={"namespace": "a"}, nvidia="all,foo")) == set()
 
 
 def test_cdi_grant_to_a_pod_does_not_mind_the_owner_on_the_host():
     def plan(namespace):
-        return plan_for(vgpu(), uid=107, target={"by_cdi": True, "namespace": namespace}, vfio=VGPU_UUIDS[0])
+        return plan_for(
+            vgpu(),
+            uid=107,
+            target={"by_cdi": True, "namespace": namespace, "any_user": bool(namespace)},
+            vfio=VGPU_UUIDS[0],
+        )
 
     assert given(plan("vms")) == {"70", "vfio"} and "closed to uid 107" in refused(plan(None))
 
@@ -327,10 +338,10 @@ def test_toolkits_limits_hold_for_imex_channels(host, config, mounted, channels)
             f"/dev/nvidia-caps-imex-channels/channel{number}", MAJORS["nvidia-caps-imex-channels"], number
         )
 
-    plan = plan_for(host, target={"mounted_gpu_ids": mounted}, nvidia="0", NVIDIA_IMEX_CHANNELS="7")
+    plan = plan_for(host, target=mounting(*mounted), nvidia="0", NVIDIA_IMEX_CHANNELS="7")
 
     assert given(plan) == {"nvidia0", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", *channels}
-    assert any("NVIDIA_IMEX_CHANNELS is ignored" in text for text in plan.warnings) == (not channels)
+    assert any("NVIDIA_IMEX_CHANNELS: it is ignored" in text for text in plan.warnings) == (not channels)
 
 
 def test_toolkits_supported_capabilities_narrow_all_and_refuse_a_named_one(host):

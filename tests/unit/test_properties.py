@@ -2,26 +2,29 @@
 
 import json
 import subprocess
-import tomllib
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devhook.entry.bundle import Bundle
 from devhook.errors import BadInput
-from devhook.metrics.power import split_power
-from devhook.policy import Policy, read_plain_toml
-from devhook.records import to_json
-from devhook.request import VARIABLES, Request, parse_env
+from devhook.families import variables
+from devhook.families.nvidia.power import split_power
+from devhook.formats.fields import Mismatch
+from devhook.formats.judge import explain_mismatch
+from devhook.oci.bundle import Bundle
+from devhook.oci.config import read_config, read_state
+from devhook.oci.pods import pod_labels
+from devhook.oci.target import target_of
+from devhook.policy import Policy, _with_defaults
+from devhook.request import Request, parse_env
 from devhook.samples import SAMPLES, gpu_node
 from devhook.samples.builder import SimulatedHost
-from devhook.schemas import conforms
-from devhook.schemas.explain import Validator, explain_mismatch
-from devhook.schemas.published import SCHEMAS
 from tests.support.plans import plan_for
+from tests.support.schemas import SCHEMAS
 from tests.support.tools import REPO
 
+VARIABLES = variables()
 SCALARS = (
     st.none() | st.booleans() | st.integers(-2, 2**33) | st.sampled_from([1, 1.0, 0.5]) | st.text(max_size=4)
 )
@@ -135,13 +138,20 @@ def test_garbled_sysfs_never_crashes_a_plan(data, sample):
     assert all(not node.fault for node in plan.nodes.values())
 
 
-@pytest.mark.parametrize("name", ["state", "config", "policy", "snapshot", "grant"])
-@given(data=st.data())
-def test_quick_check_and_jsonschema_agree(name, data):
-    document = data.draw(documents(SCHEMAS[name]))
+READERS = {"state": read_state, "config": read_config, "policy": _with_defaults}
 
-    assert conforms(document, SCHEMAS[name]) == Validator(SCHEMAS[name]).is_valid(document)
-    assert conforms(document, SCHEMAS[name]) or explain_mismatch(document, SCHEMAS[name])
+
+@pytest.mark.parametrize("name", READERS)
+@settings(max_examples=400)
+@given(data=st.data())
+def test_typed_reader_and_jsonschema_agree(name, data):
+    document = data.draw(documents(SCHEMAS[name]))
+    try:
+        READERS[name](document)
+    except Mismatch:
+        assert explain_mismatch(document, SCHEMAS[name])
+    else:
+        assert explain_mismatch(document, SCHEMAS[name]) == ""
 
 
 @given(config=documents(SCHEMAS["config"]), policy=documents(SCHEMAS["policy"]))
@@ -149,56 +159,11 @@ def test_readers_take_or_reject_any_document(tmp_path, config, policy):
     (tmp_path / "config.json").write_text(json.dumps(config))
     try:
         bundle = Bundle(str(tmp_path))
-        bundle.validate()
-        assert bundle.target(rootful=True).user and bundle.labels() and bundle.rootfs
+        config = bundle.config()
+        assert target_of(config, rootful=True).user and pod_labels(config) and bundle.rootfs(config)
         assert Policy(policy).expect
     except BadInput as error:
         assert "config.json: " in str(error) or "policy.toml: " in str(error)
-
-
-TOML_VALUES = [
-    "true",
-    "8",
-    "08",
-    '"a"',
-    '"a#b"',
-    '"a,b"',
-    "[]",
-    '["a", "b"]',
-    '["a",]',
-    '["a,b"]',
-    '"\\n"',
-    "'a'",
-    "[[1]]",
-    '"',
-    '""',
-    "",
-]
-TOML_LINES = st.sampled_from(
-    ["[a]", "[b]", "[ a ]", "[[a]]", "[a.b]", "# c", "", "\t", "\r", "#\x7f"]
-) | st.tuples(
-    st.sampled_from(["a", "b", " a", "a.b", "1", "\u00e9", ""]),
-    st.sampled_from(["=", " = ", " ", "\u00a0="]),
-    st.sampled_from(TOML_VALUES),
-    st.sampled_from(["", " # c", "\r", " x"]),
-).map("".join)
-
-
-@settings(max_examples=1000)
-@given(st.lists(TOML_LINES, max_size=3).map("\n".join))
-def test_plain_toml_reader_agrees_with_tomllib_or_declines(text):
-    assert read_plain_toml(text) is None or repr(read_plain_toml(text)) == repr(tomllib.loads(text))
-
-
-@given(
-    st.recursive(
-        st.booleans() | st.integers() | st.text(),
-        lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
-        max_leaves=8,
-    )
-)
-def test_records_are_json(value):
-    assert json.loads(to_json(value).encode()) == value
 
 
 @given(st.floats(0, 1000), st.floats(0, 1000), st.lists(st.integers(0, 100)), st.integers(0, 300))

@@ -3,7 +3,7 @@
 import pytest
 
 from devhook.errors import BadInput
-from devhook.plan.target import Grants
+from devhook.model.target import Given
 from devhook.samples import aws_p4d, azure_ndv5, dgx2, dual_port, gpu_node, six_adapters
 from devhook.samples.builder import SimulatedHost
 from tests.support.plans import chosen, given, plan_for, refused
@@ -294,7 +294,7 @@ def test_auto_warns_of_a_missing_adapter_and_of_another_machines_topology():
 
 def test_auto_in_a_pod_follows_the_gpus_that_it_holds():
     def in_pod(*paths):
-        target = {"namespace": "hpc", "grants": Grants(set(paths))}
+        target = {"namespace": "hpc", "given": Given(frozenset(paths))}
         return plan_for(host, {"allow_namespaces": ["hpc"]}, target=target, nvidia="all", mellanox="auto")
 
     host = gpu_node()

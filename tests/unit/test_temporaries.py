@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from devhook.files import write_atomically
-from devhook.temporaries import sweep
+from devhook.linux.files import write_atomically
+from devhook.linux.temporaries import sweep
 
 
 def test_next_write_sweeps_its_own_files_temporaries_alone(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devhook.verbs_providers import LINKED_ONLY, Verbs, provider_for, read_verbs, what_is_lacking
+from devhook.families.rdma.providers import LINKED_ONLY, Verbs, provider_for, read_verbs, what_is_lacking
 from tests.support.rootfs import Rootfs
 from tests.support.tools import REPO, need
 from tests.support.verbs import LIBIBVERBS, LIBRARIES, plugin

@@ -61,7 +61,7 @@ def by_others(finding: Finding) -> Finding:
 
 
 def others_nodes(grant: Grant) -> list[Node]:
-    """The nodes to look at beside those that devhook adds. Their owners are not judged: KubeVirt changes them."""
+    """The nodes to look at beside those that devhook adds. Their owners may yet change, as in KubeVirt."""
     return [
         *(node for audit in grant.audits for node in audit.nodes),
         *(d.nodes[0] for d in _bystanders(grant)),

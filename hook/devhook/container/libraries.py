@@ -40,7 +40,7 @@ def add_files(root: Root, files: list[HostFile], label: str) -> None:
 
 
 def _cover_cached_copies(root: Root, files: list[HostFile]) -> None:
-    """The loader tries what the image's ld.so.cache names first, such as a directory of compatibility libraries."""
+    """The loader tries what the image's ld.so.cache names first, wherever that is."""
     by_name = {name: file for file in files for name in file.names}
     for path in _cached_paths(root):
         file = by_name.get(path.rpartition("/")[2])

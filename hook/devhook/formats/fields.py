@@ -1,4 +1,4 @@
-"""Typed access to a JSON object, for the readers that a start runs, which cannot afford to load jsonschema."""
+"""Typed access to a JSON object, for a start, which cannot afford to load jsonschema."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -81,7 +81,7 @@ def _placed(host: Host, device: Device, is_needed: bool) -> Device:
 
 
 def every_device(facts: Facts) -> dict[str, list[Device]]:
-    """By family, in the registry's order. A function that is one family's device is not another's idle one."""
+    """By family, in the registry's order. One family's device is not another's idle function."""
     taken = {device.name for _, scan in facts.values() for device in scan.devices}
     scans = ((family.name, facts[family.name][1]) for family in FAMILIES if family.name in facts)
     return {name: [*scan.devices, *(d for d in scan.idle if d.bdf not in taken)] for name, scan in scans}

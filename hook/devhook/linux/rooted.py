@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from contextlib import suppress
 
 from devhook.linux import syscalls
 from devhook.linux.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REMOUNT
@@ -23,7 +24,7 @@ class Place:
     def fd(self) -> int:
         return self.trail[-1]
 
-    def __enter__(self) -> Place:
+    def __enter__(self) -> "Place":
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
@@ -124,10 +125,8 @@ def _step(place: Place, name: str, create_on: int | None) -> str:
     except FileNotFoundError:
         if create_on is None or not same_mount(above, create_on):
             raise
-        try:
+        with suppress(FileExistsError):  # Another start that shares this root was quicker.
             os.mkdir(name, 0o755, dir_fd=above)
-        except FileExistsError:
-            pass  # Another start that shares this root was quicker.
         return _step(place, name, None)
     return ""
 

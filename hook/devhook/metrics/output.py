@@ -31,7 +31,7 @@ def as_json(collector: Collector) -> object:
 
 
 class _OneAtATime(Collector):
-    """A vendor's library is asked in a forked child, which must not inherit a lock from another thread's scrape."""
+    """A scrape forks, and its child must not inherit a lock from another thread's scrape."""
 
     def __init__(self, collector: Collector) -> None:
         self.collector = collector

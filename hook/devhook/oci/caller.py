@@ -11,7 +11,7 @@ from devhook.model.target import Pinned
 from devhook.oci.config import State
 from devhook.oci.runtime_argv import RuntimeCall, option
 
-# The wrapper sets it for the runtime that it becomes, so it lasts for one start and no container can write it.
+# The wrapper sets it for the runtime that it becomes: it lasts one start, and no container can write it.
 CHOICE_VARIABLE = "DEVHOOK_CHOICE"
 _VM_RUNTIMES = ("kata", "krun", "runsc")
 

@@ -1,4 +1,4 @@
-"""A runtime's state and a bundle's config, each converted once. oci/schemas.py says the same in JSON Schema."""
+"""A runtime's state and a bundle's config, each converted once. oci/schemas.py has their schemas."""
 
 import math
 import os

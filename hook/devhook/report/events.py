@@ -1,4 +1,4 @@
-"""Refusals and debug logs, as structured events. Each goes to stderr, the journal, the records and the engine."""
+"""Refusals and debug logs, as structured events."""
 
 import traceback
 from collections.abc import Mapping, MutableMapping, Sequence

@@ -124,7 +124,7 @@ def test_kernel_without_replace_is_never_left_unfiltered(machine, pair, runtime)
 # A stand-in for NVIDIA's hook, which gives a node and a rule that neither the spec nor systemd knows of.
 LEGACY_HOOK = """
 import json, os, sys
-from devhook.apply.device_filter import extend
+from devhook.container.device_filter import extend
 from devhook.linux.cgroup import Cgroup
 
 pid = json.load(sys.stdin)["pid"]

@@ -92,14 +92,14 @@ def gpu_fabric(grant: Grant, peers: Peers) -> Iterator[Finding]:
     around: Surroundings | None = grant.surroundings
     # Before Hopper, NVML does not tell.
     if gpus and around and around.has_fabric_manager is False and not any(states.values()):
-        text = f"the host has {around.switch_count} NVSwitches and no fabric manager, so CUDA fails with error 802"
+        text = f"no fabric manager runs the {around.switch_count} NVSwitches, so CUDA fails with error 802"
         yield GPU_FABRIC.finding(NVIDIA.every_device, text, _START_IT)
 
 
 def gpudirect(grant: Grant, peers: Peers) -> Iterator[Finding]:
     around: Surroundings | None = grant.surroundings
     if around and not around.has_gpudirect and any(device.bdf for device in peers.devices.get(ADAPTER, ())):
-        text = "it has neither nvidia_peermem nor dma-buf, so traffic between GPUs and adapters goes through the CPU"
+        text = "it has neither nvidia_peermem nor dma-buf, so adapters reach GPUs only through the CPU"
         yield GPUDIRECT.finding(
             HOST, text, "modprobe nvidia_peermem, or use the open kernel module on Linux 5.12+"
         )

@@ -1,4 +1,4 @@
-"""What a container's NVIDIA variables come to, once policy and the toolkit's own limits have had their say."""
+"""What a container's NVIDIA variables come to, under policy and the toolkit's own limits."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Read the host's GPUs, and as much more as the request depends on. NVML is asked only if procfs cannot say."""
+"""Read the host's GPUs, and as much more as the request depends on. NVML is a last resort."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple

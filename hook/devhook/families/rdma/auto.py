@@ -22,7 +22,7 @@ def nearest_adapters(
     if not peers.anchors:
         remedy = "request GPUs too, or name the adapters"
         return [], [BAD_REQUEST.finding(subject, "the container has no GPU to be near", remedy)]
-    # An idle function that is broken is chosen like any other, and refuses: a further one would be slow in silence.
+    # A broken function is chosen like any other, and refuses: a further one would be slow in silence.
     offered = [device for device in pool if terms.offers(device) and (device.nodes or device.faults)]
     if not offered:
         return [], [BAD_REQUEST.finding(subject, "there is no adapter to choose from", "devhook list")]
@@ -91,7 +91,7 @@ def _without_doubles(devices: list[Device]) -> list[Device]:
 def _unplaced(anchors: Sequence[Device], scan: Scan, terms: Terms) -> Iterator[str]:
     topology = scan.facts.topology
     if topology and (missing := [device.bdf for device in anchors if pci.card(device.bdf) not in topology]):
-        yield f"{terms.settings['topology_file']} does not place {', '.join(missing)}, so it is another machine's"
+        yield f"{terms.settings['topology_file']} does not place {', '.join(missing)}"
 
 
 def _names(devices: Sequence[Device]) -> str:

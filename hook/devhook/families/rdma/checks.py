@@ -88,7 +88,8 @@ def addressing(grant: Grant) -> Iterator[Finding]:
             )
             yield finding._replace(fault=REQUEST)
         if link.lacks_netdev:
-            text = f"RoCE needs {adapter_of(device).netdevs[0]}, which is not in the container's network namespace"
+            netdev = adapter_of(device).netdevs[0]
+            text = f"RoCE needs {netdev}, which is not in the container's network namespace"
             remedy = "hostNetwork: true" if grant.terms.target.in_pod else "--network host"
             finding = ADDRESSING.finding(device.label, text, f"{remedy}, or a macvlan on that netdev")
             yield finding._replace(fault=REQUEST)
@@ -160,7 +161,7 @@ def nothing_granted(grant: Grant) -> Iterator[Finding]:
 
 
 def expected_adapters(grant: Grant) -> Iterator[Finding]:
-    """Where devhook injects, a shortfall is found as it chooses. A pod has what it was allocated all the same."""
+    """Only a warning, since a pod has what it was allocated. Where devhook injects, it refuses."""
     if grant.choice.mode == VERIFY and grant.held:
         for selection in grant.choice.selections:
             if selection.all or selection.auto:

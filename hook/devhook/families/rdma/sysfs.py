@@ -1,4 +1,4 @@
-"""RDMA devices in sysfs. Nodes are paired with devices by each entry's `ibdev` file, never by their numbers."""
+"""RDMA devices in sysfs. Each entry's `ibdev` file says whose it is, and its number does not."""
 
 from collections.abc import Container
 

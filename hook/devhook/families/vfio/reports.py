@@ -36,9 +36,9 @@ def _kubevirt(rows: list[Json]) -> Iterator[str | list[Sequence[str]]]:
         yield [("KUBEVIRT RESOURCE", "VARIABLE"), *names]
         if all(row["status"] == "ok" for row in vgpus):
             yield (
-                "These vGPUs are whole on this host. If Kubernetes does not offer the resource, look at\n"
-                'the device plugin\'s registration with the kubelet. Its "could not find NVIDIA device" line\n'
-                "is only a pci.ids look-up, which fails for every vGPU."
+                "These vGPUs are whole on this host. If Kubernetes does not offer the resource,\n"
+                "look at the device plugin's registration with the kubelet. Its line that it\n"
+                '"could not find NVIDIA device" is only a pci.ids look-up, which fails for every vGPU.'
             )
 
 

@@ -18,6 +18,7 @@ from tests.support.driver import install_libraries
 from tests.support.machine import GUARD, USER, SimulatedMachine
 from tests.support.oci import Bundle
 from tests.support.tools import REPO
+from tests.support.verbs import add_verbs
 
 BASELINE = "python3 -I -S -c pass"
 HOOK = "/etc/enroot/hooks.d/99-devhook.sh"
@@ -52,7 +53,7 @@ def machine_for(host, cgroup_version=None):
 
 def fill_image(machine, rootfs):
     """Adds what a healthy job's image has beside busybox. Every measured image comes through here."""
-    machine.path(f"{rootfs}/usr/lib").mkdir(parents=True, exist_ok=True)
+    add_verbs(machine, rootfs)
 
 
 def enroot_case(machine, request):

@@ -3,12 +3,13 @@
 import pytest
 
 from devhook.samples import gpu_node
-from tests.support.cases import FIFTH
+from tests.support.cases import FIFTH, QUIET_POLICY
 from tests.support.machine import PROGRAM
 from tests.support.oci import Bundle
 
 
 def check(machine, pid):
+    machine.set_policy(QUIET_POLICY)
     done = machine.devhook("check", "--pid", pid)
     return done.returncode, done.stdout + done.stderr
 
@@ -49,7 +50,8 @@ def test_answers_for_the_containers_cgroup(simulate, cgroup_version):
     machine = simulate(cgroup_version=cgroup_version)
 
     assert (
-        "the cgroup denies /dev/infiniband/uverbs0" in check(machine, Bundle(machine).bind("/dev").start())[1]
+        "uverbs0 is there, but the container's cgroup denies it"
+        in check(machine, Bundle(machine).bind("/dev").start())[1]
     )
 
 

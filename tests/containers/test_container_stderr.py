@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from tests.support.cases import QUIET_POLICY
 from tests.support.machine import PROGRAM, USER
 from tests.support.oci import RUNTIMES, Bundle, refusal
 from tests.support.tools import REPO, need_tool
@@ -31,7 +32,7 @@ every_runtime = pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.fixture
 def machine(simulate):
     machine = simulate()
-    machine.set_policy('[rdma]\nlow_memlock = "ignore"\n')
+    machine.set_policy(QUIET_POLICY)
     return machine
 
 

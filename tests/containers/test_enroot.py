@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from devhook.samples import aws_p4d, gpu_node, six_adapters
-from tests.support.cases import FIFTH, FIFTH_ENTRIES
+from tests.support.cases import FIFTH, FIFTH_ENTRIES, QUIET_POLICY
 from tests.support.machine import USER
 from tests.support.oci import PROBE, nodes, refusal, shown, usable
 
@@ -124,6 +124,7 @@ def test_shared_mounts_keep_the_hosts_view(machine, enroot_on):
 
 
 def test_active_stock_hook_is_reported_to_the_journal_too(machine, enroot_on):
+    machine.set_policy(QUIET_POLICY)
     enroot = enroot_on(machine)
     enroot.add_hook("99-mellanox.sh", "#!/bin/sh\n")
     machine.path("/run/systemd/journal").mkdir(parents=True)
@@ -135,8 +136,8 @@ def test_active_stock_hook_is_reported_to_the_journal_too(machine, enroot_on):
         said = enroot.start(**FIFTH).stderr
         logged = stand_in_journal.recv(65536)
 
-    assert "99-mellanox.sh is still active" in said and "try: devhook install enroot" in said
-    assert b"99-mellanox.sh is still active" in logged and b"PRIORITY\n\x01\0\0\0\0\0\0\x004\n" in logged
+    assert "99-mellanox.sh: it is still active" in said and "try: devhook install enroot" in said
+    assert b"99-mellanox.sh: it is still active" in logged and b"PRIORITY\n\x01\0\0\0\0\0\0\x004\n" in logged
 
 
 def test_stock_hook_selects_the_same_adapters(simulate, enroot_on):

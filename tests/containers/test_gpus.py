@@ -35,7 +35,9 @@ def test_one_request_mixes_gpus_and_adapters(machine, runtime):
     assert usable(bundle.run()) == {"nvidia2", *CONTROL, "uverbs1", "umad1", "issm1", "rdma_cm"}
 
     machine.path("/dev/infiniband/umad1").unlink()
-    assert "it would get 1 of the 2 devices" in refusal(bundle.run())
+    assert "not get the whole RDMA device in MELLANOX_VISIBLE_DEVICES=auto (umad1 is missing)" in refusal(
+        bundle.run()
+    )
 
 
 @pytest.mark.parametrize("variable", ["NVIDIA_VISIBLE_DEVICES", "VFIO_VISIBLE_DEVICES"])

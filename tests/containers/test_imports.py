@@ -11,47 +11,29 @@ from tests.support.oci import Bundle, usable
 pytestmark = pytest.mark.source_only
 
 # Beside what `import os` brings, and with each one's private helpers.
-ALWAYS = {
-    "typing",
-    "functools",
-    "contextlib",
-    "collections",
-    "copyreg",
-    "enum",
-    "itertools",
-    "keyword",
-    "operator",
-    "re",
-    "reprlib",
-    "warnings",
-    "__future__",
-    "ctypes",
-    "errno",
-    "fcntl",
-    "gc",
-    "struct",
-    "time",
-    "types",
+ALLOWED = {
+    *(
+        "collections",
+        "contextlib",
+        "copyreg",
+        "enum",
+        "functools",
+        "itertools",
+        "json",
+        "keyword",
+        "operator",
+    ),
+    *("re", "reprlib", "types", "typing", "warnings"),
+    *("ctypes", "errno", "fcntl", "gc", "select", "signal", "struct", "time"),
 }
-WITH_JSON = {
-    "collections",
-    "copyreg",
-    "enum",
-    "functools",
-    "itertools",
-    "json",
-    "keyword",
-    "operator",
-    "re",
-    "reprlib",
-}
+FOR_A_POLICY = {"tomllib", "datetime", "math", "string", "__future__"}
 # Ours that only people's commands and refusals need.
-SLOW = {"cli", "health", "metrics", "nvml", "report", "samples", "settle", "snapshot", "truth", "wiring"}
+SLOW = {"cli", "events", "judge", "metrics", "nvml", "reports", "samples", "schemas", "snapshot", "survey"}
 REQUEST = {
     "MELLANOX_VISIBLE_DEVICES": "0",
     "NVIDIA_VISIBLE_DEVICES": f"0,{VGPU_UUIDS[0]}",
-    # Every CUDA image has this, and it draws a warning.
-    "NVIDIA_REQUIRE_CUDA": "cuda>=12.4",
+    # This draws a warning.
+    "NCCL_IB_HCA": "mlx5_1",
 }
 
 LOGGING_PROGRAM = """#!{python} -IS
@@ -70,19 +52,25 @@ main()
 """
 
 
-@pytest.mark.parametrize(("door", "cgroup_version"), [("enroot", None), ("prestart", None), ("prestart", 2)])
-def test_success_path_imports_only_what_is_listed(simulate, door, cgroup_version):
+@pytest.mark.parametrize(
+    ("route", "cgroup_version", "has_policy"),
+    [("enroot", None, True), ("prestart", None, False), ("prestart", 2, True)],
+)
+def test_success_path_imports_only_what_is_listed(simulate, route, cgroup_version, has_policy):
     host = gpu_node()
     host.function("0000:05:00.0", "10de:1e30", "0x030200", "vgpu")
     host.mdev("0000:05:00.0", VGPU_UUIDS[0], "nvidia-258", "GRID RTX6000-3Q", 70)
     host.nodes["/dev/vfio/70"]["mode"] = 0o666
     machine = simulate(host, cgroup_version)
-    machine.set_policy('deny = ["mlx5_1"]\n[rdma]\nlow_memlock = "warn"  # here\n[expect]\nmellanox = 2\n')
+    if has_policy:
+        machine.set_policy(
+            'deny = ["mlx5_1"]\n[rdma]\nlow_memlock = "warn"  # here\n[expect]\nmellanox = 2\n'
+        )
     machine.write(PROGRAM, LOGGING_PROGRAM.format(python=machine.python), 0o755)
 
     done = (
         Enroot(machine).start(**REQUEST, ENROOT_RESTRICT_DEV="y")
-        if door == "enroot"
+        if route == "enroot"
         else Bundle(machine, **REQUEST).run()
     )
 
@@ -91,6 +79,7 @@ def test_success_path_imports_only_what_is_listed(simulate, door, cgroup_version
     others = {
         name.partition(".")[0] for name in modules if name == "__future__" or not name.startswith("_")
     } - {"devhook"}
-    assert others <= (ALWAYS if door == "enroot" else ALWAYS | WITH_JSON)
-    assert not SLOW & {name.split(".")[1] for name in modules if name.startswith("devhook.")}
+    assert others <= (ALLOWED | FOR_A_POLICY if has_policy else ALLOWED)
+    assert not SLOW & {part for name in modules if name.startswith("devhook.") for part in name.split(".")}
+    assert "devhook: warning: NCCL_IB_HCA" in done.stderr
     assert set(places) == {"outside"}

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.support.cases import QUIET_POLICY
 from tests.support.oci import Bundle, usable
 
 JOURNAL, SYSLOG = "/run/systemd/journal/socket", "/dev/log"
@@ -17,7 +18,7 @@ def listen(machine):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as logger:
 
         def at(path):
-            machine.set_policy('[rdma]\nlow_memlock = "ignore"\n')
+            machine.set_policy(QUIET_POLICY)
             machine.path(path).parent.mkdir(parents=True, exist_ok=True)
             machine.path(path).unlink(missing_ok=True)
             logger.bind(str(machine.path(path)))
@@ -37,20 +38,37 @@ def journal_fields(datagram):
 
 
 @pytest.mark.parametrize(
-    ("env", "priority", "start"),
+    ("env", "priority", "start", "about"),
     [
-        (WARNS, "4", "devhook: warning: NCCL_IB_HCA"),
-        ({"MELLANOX_VISIBLE_DEVICES": "9"}, "3", "devhook: refusing"),
+        (WARNS, "4", "devhook: warning: NCCL_IB_HCA", ("app-selection", "request", "NCCL_IB_HCA")),
+        (
+            {"MELLANOX_VISIBLE_DEVICES": "0"},
+            "3",
+            "devhook: refusing",
+            ("device-node", "node", "0000:03:00.0 (mlx5_0)"),
+        ),
     ],
 )
-def test_journal_gets_the_message_with_its_priority_and_container(machine, listen, env, priority, start):
-    journal, bundle = listen(JOURNAL), Bundle(machine, **env)
+def test_journal_gets_the_message_with_its_fields(machine, listen, env, priority, start, about):
+    machine.path("/dev/infiniband/umad0").unlink()
+    journal, bundle = listen(JOURNAL), Bundle(machine, **env).in_pod("hpc", "trainer").privileged()
 
     bundle.run()
 
     fields = journal_fields(journal.recv(65536))
     assert fields.pop("MESSAGE").startswith(start)
+    assert tuple(fields.pop(f"DEVHOOK_{name}") for name in ("CHECK", "FAULT", "DEVICE")) == about
+    assert (fields.pop("DEVHOOK_NAMESPACE"), fields.pop("DEVHOOK_POD")) == ("hpc", "trainer")
     assert fields == {"PRIORITY": priority, "SYSLOG_IDENTIFIER": "devhook", "CONTAINER_ID_FULL": bundle.name}
+
+
+def test_journal_gets_a_refused_jobs_id(machine, listen, enroot_on):
+    journal = listen(JOURNAL)
+    machine.path(JOURNAL).chmod(0o666)
+
+    enroot_on(machine).start(MELLANOX_VISIBLE_DEVICES="9", SLURM_JOB_ID="26")
+
+    assert journal_fields(journal.recv(65536))["DEVHOOK_JOB"] == "26"
 
 
 def test_syslog_gets_it_where_there_is_no_journal(machine, listen):

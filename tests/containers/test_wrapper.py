@@ -69,7 +69,7 @@ def test_failed_update_is_no_refused_start(machine):
     done = machine.run(*bundle.runtime, "update", "--resources", "-", bundle.name, stdin="{")
 
     assert f"cannot update {bundle.name}: standard input: not valid JSON" in refusal(done)
-    assert machine.json("why") == {"refusals": []}
+    assert machine.json("why")["refusals"] == []
     assert 'devhook_refusals_total{uid="0"} 0' in machine.devhook("metrics").stdout
     assert usable(bundle.exec()) == FIFTH_NODES
 

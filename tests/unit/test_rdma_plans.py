@@ -288,7 +288,7 @@ def test_auto_warns_of_a_missing_adapter_and_of_another_machines_topology():
 
     host = azure_ndv5()
     host.files["/etc/nccl/topology.xml"] = aws_p4d().files["/etc/nccl/topology.xml"]
-    (wrong,) = plan_for(host, nvidia="0", mellanox="auto").warnings
+    wrong, _ = plan_for(host, nvidia="0", mellanox="auto").warnings
     assert "/etc/nccl/topology.xml does not place 0001:00:00.0" in wrong
 
 

@@ -1,6 +1,5 @@
 """A runtime's state and a bundle's config, each converted once. oci/schemas.py has their schemas."""
 
-import math
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -77,7 +76,9 @@ def read_config(value: object) -> Config:
         additional_gids=tuple(map(count, user.items("additionalGids"))),
         capabilities={name: capabilities.texts(name) for name in ("bounding", "permitted", "ambient")},
         no_new_privileges=process.flag("noNewPrivileges"),
-        limits={each.text("type", ""): each.count("soft", 0, math.inf) for each in process.tables("rlimits")},
+        limits={
+            each.text("type", ""): each.count("soft", 0, float("inf")) for each in process.tables("rlimits")
+        },
         process_label=process.text("selinuxLabel", ""),
         mount_label=linux.text("mountLabel", ""),
         mounts=tuple(map(_mount, config.tables("mounts"))),

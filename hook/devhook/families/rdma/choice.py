@@ -82,7 +82,7 @@ def barred_nodes(device: Device, terms: Terms) -> list[Node]:
 
 
 def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:
-    (manager,) = scan.shared
+    (manager,), devices = scan.shared, [device for device in devices if device.nodes]
     if all(adapter_of(device).driver in SELF_ADDRESSING_DRIVERS for device in devices):
         if manager.fault or not devices:
             return Edits()

@@ -31,6 +31,6 @@ def test_installed_command_runs(tmp_path, source):
 
     assert "uverbs4" in run(devhook, "plan", "--host=six-adapters", "MELLANOX_VISIBLE_DEVICES=82:00.0")
     assert run(f"{devhook}-runtime", "--devhook-runtime=/bin/echo", "state", "x") == "state x\n"
-    guards = "from devhook.install.guards import *;"
-        "print(hook_json('/x'), *map(guard_script, (OCI_GUARD, ENROOT_HOOK)))"
+    guards = "from devhook.install.guards import *\n"
+    guards += "print(hook_json('/x'), *map(guard_script, (OCI_GUARD, ENROOT_HOOK)))"
     assert run(python, "-c", guards).count(f"exec {python} -I -m devhook ") == 2

@@ -35,3 +35,18 @@ def test_specs_are_rewritten_under_a_steady_stream_of_events(machine):
             process.terminate()
 
     assert "mlx5_4" not in spec.read_text()
+
+
+def test_specs_follow_the_policy_and_a_nodes_mode_with_no_device_event(machine):
+    spec = machine.path("/run/cdi/devhook.io-rdma.json")
+    watcher = machine.spawn("unshare", "--net", PROGRAM, "cdi", "--output=/run/cdi", "--watch")
+    try:
+        assert "6 devices" in watcher.stdout.readline()
+        machine.set_policy('deny = ["mlx5_4"]')
+        assert "5 devices" in watcher.stdout.readline()
+        machine.path("/dev/infiniband/umad0").chmod(0o641)
+        assert "5 devices" in watcher.stdout.readline()
+    finally:
+        watcher.terminate()
+
+    assert "mlx5_4" not in spec.read_text() and f'"fileMode": {0o641}' in spec.read_text()

@@ -187,3 +187,17 @@ def test_containerd_starts_a_container_through_the_wrapper(machine):
 
     assert (usable(done), shown(done)) == (FIFTH_NODES, FIFTH_ENTRIES)
     assert "'mlx5_9': no such device" in refusal(refused)
+
+
+@pytest.mark.parametrize(("value", "gets"), [("1", "uverbs1"), ("all", None)])
+def test_adapter_that_leaves_before_the_hook_shifts_no_index_and_leaves_no_gap(machine, value, gets):
+    bundle = Bundle(machine, MELLANOX_VISIBLE_DEVICES=value).through_wrapper()
+    entries = (
+        "infiniband/mlx5_0 infiniband_verbs/uverbs0 infiniband_mad/*[dm]0 ../bus/pci/devices/0000:03:00.0"
+    )
+    unplug = machine.write("/srv/work/unplug", f"#!/bin/sh\ncd /sys/class && /bin/rm {entries}\n", 0o755)
+    bundle.hooks = {"prestart": [{"path": unplug}]}
+
+    done = bundle.run()
+
+    assert gets in usable(done) if gets else "(mlx5_0): it is arriving or leaving" in refusal(done)

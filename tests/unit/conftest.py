@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -23,3 +25,12 @@ def devhook(capsys):
         return run(list(map(str, arguments))), *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(host):
+        (tmp_path / "host.json").write_text(json.dumps(host.snapshot()))
+        return f"--host={tmp_path}/host.json"
+
+    return save

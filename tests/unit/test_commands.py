@@ -22,15 +22,6 @@ from tests.support.tools import REPO
 
 
 @pytest.fixture
-def saved(tmp_path):
-    def save(host):
-        (tmp_path / "host.json").write_text(json.dumps(host.snapshot()))
-        return f"--host={tmp_path}/host.json"
-
-    return save
-
-
-@pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setattr(stores, "stores_of", lambda uid: [f"{tmp_path}/store"])
     return tmp_path / "store"

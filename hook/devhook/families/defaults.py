@@ -69,8 +69,9 @@ def select(selection: Selection, catalog: Catalog, terms: Terms, mode: str) -> C
     excluded, named = set(catalog.find(selection.excluded)), catalog.find(selection.named)
     findings = [_unknown(selection, unknown, catalog, mode)] if unknown else []
     reading = selection.reading
-    if not reading and (both := [device.name for device in named if device in excluded]):
-        reading = f"it both names and excludes {shorten(', '.join(both))}, and the exclusion wins"
+    if not reading and named and excluded.issuperset(named):
+        both = shorten(", ".join(device.name for device in named))
+        reading = f"it both names and excludes {both}, and the exclusion wins"
     if reading:
         findings.append(REQUEST_READING.finding(str(selection), reading, "write only what you mean to get"))
     members = catalog.members if selection.all else ()

@@ -116,7 +116,10 @@ def policy_schema() -> Json:
 
 def _denied_key(selector: str, name: str) -> str:
     """An entry that could never match would deny nothing, silently, so it is an error."""
-    key = str(device_key(selector.strip()))
+    word = selector.strip()
+    for family in FAMILIES:
+        word = family.spell(word)
+    key = str(device_key(word))
     counted = len(key) < 12 and key.replace("-", "").replace(":", "").isdigit()
     if counted or key.lower() in ("", "all", "none", "void", "auto") or any(mark in key for mark in ", ^*"):
         raise BadInput(f"{name}: deny: {selector!r} is not one device's BDF, name or UUID")

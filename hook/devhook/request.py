@@ -12,7 +12,7 @@ class Request:
     def __init__(self, env: Mapping[str, str]) -> None:
         self.env = env
         selections = (
-            parse_selection(variable, env.get(variable, ""), family.takes_auto)
+            parse_selection(variable, env.get(variable, ""), family.takes_auto, family.spell)
             for family in FAMILIES
             for variable in family.variables
         )

@@ -71,6 +71,8 @@ class Family(NamedTuple):
     checks: tuple[Check, ...] = ()
     takes_all: bool = True
     takes_auto: bool = False
+    # Turns a selector into the spelling that its devices' keys have.
+    spell: Callable[[str], str] = str
     # Whether its programs lock memory, and so need a high memlock limit.
     pins_memory: bool = False
     # The directory that has all its nodes, where a stray one misleads programs.

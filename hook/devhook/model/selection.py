@@ -1,5 +1,6 @@
 """One variable's value, read as selectors."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from devhook.errors import BadInput, shorten
@@ -30,7 +31,9 @@ class Selection(NamedTuple):
         return self.named + self.excluded
 
 
-def parse_selection(variable: str, value: str, takes_auto: bool = False) -> Selection | None:
+def parse_selection(
+    variable: str, value: str, takes_auto: bool = False, spell: Callable[[str], str] = str
+) -> Selection | None:
     """None for a value that asks for nothing."""
     if len(value) > MAX_VALUE:
         raise BadInput(f"{variable}: longer than the limit of {MAX_VALUE >> 20} MiB")
@@ -47,7 +50,7 @@ def parse_selection(variable: str, value: str, takes_auto: bool = False) -> Sele
         return Selection(variable, value, none=True, reading=reading)
     auto = takes_auto and "auto" in lowered
     keywords = ("all", "none", "auto") if auto else ("all", "none")
-    named, excluded = _keys(variable, [word for word in words if word.lower() not in keywords])
+    named, excluded = _keys(variable, [word for word in words if word.lower() not in keywords], spell)
     everything = keyword == "all" or (bool(excluded) and not named and not auto)
     reading = ""
     if "none" in lowered:
@@ -59,13 +62,15 @@ def parse_selection(variable: str, value: str, takes_auto: bool = False) -> Sele
     return Selection(variable, value, named, excluded, everything, auto, reading=reading)
 
 
-def _keys(variable: str, words: list[str]) -> tuple[tuple[Key, ...], tuple[Key, ...]]:
+def _keys(
+    variable: str, words: list[str], spell: Callable[[str], str]
+) -> tuple[tuple[Key, ...], tuple[Key, ...]]:
     named: dict[Key, None] = {}
     excluded: dict[Key, None] = {}
     budget = MAX_VALUE  # Overlapping ranges add no selectors, yet each costs time.
     for word in words:
         excluding = word[0] == "^" and len(word) > 1
-        keys = _expand(word[1:] if excluding else word)
+        keys = _expand(spell(word[1:] if excluding else word))
         budget -= len(keys)
         (excluded if excluding else named).update(dict.fromkeys(keys))
         if budget < 0 or len(named) + len(excluded) > MAX_SELECTORS:
@@ -86,18 +91,16 @@ def _expand(word: str) -> list[Key]:
 
 
 def device_key(word: str) -> Key:
-    # Time slicing numbers the replicas of one GPU: "uuid::2", or "nvidia0/vgpu2" on GKE.
-    for separator in ("::", "/vgpu"):
-        device, _, replica = word.rpartition(separator)
-        if device and _is_number(replica):
-            word = device
+    # Time slicing numbers the replicas of one device: "name::2".
+    device, _, replica = word.rpartition("::")
+    if device and _is_number(replica):
+        word = device
     if _is_number(word):
         return int(word)
-    gpu, _, instance = word.partition(":")
-    if _is_number(gpu) and _is_number(instance):
-        return f"{int(gpu)}:{int(instance)}"
-    lowered = word.lower()
-    if lowered.startswith(("gpu-", "mig-")) or is_uuid(lowered):
+    whole, _, part = word.partition(":")
+    if _is_number(whole) and _is_number(part):
+        return f"{int(whole)}:{int(part)}"
+    if is_uuid(lowered := word.lower()):
         return lowered
     return normal_bdf(lowered) or word
 

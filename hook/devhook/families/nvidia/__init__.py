@@ -19,6 +19,12 @@ GPU_FABRIC = Check("gpu-fabric", NODE, REFUSE)
 GPUDIRECT = Check("gpudirect", NODE)
 
 
+def _spell(word: str) -> str:
+    # GKE names a replica "nvidia0/vgpu2", where the device plugin says "UUID::2".
+    word = word.replace("/vgpu", "::")
+    return word.lower() if word.lower().startswith(("gpu-", "mig-")) else word
+
+
 def _steps() -> Steps:
     from devhook.families.nvidia import choice, scan
 
@@ -55,5 +61,6 @@ NVIDIA = Family(
     },
     expect=("nvidia",),
     checks=(DRIVER_FILES, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
+    spell=_spell,
     enroot_hooks=(ENROOT_HOOK,),
 )

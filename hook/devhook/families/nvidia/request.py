@@ -1,9 +1,10 @@
 """What a container's NVIDIA variables come to, under policy and the toolkit's own limits."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from devhook.errors import NOTE, Finding, shorten
-from devhook.families.nvidia import ENROOT_HOOK, VARIABLE, toolkit
+from devhook.families.nvidia import ENROOT_HOOK, NVIDIA, VARIABLE, toolkit
 from devhook.families.nvidia.toolkit import Limits
 from devhook.model.checks import BAD_REQUEST, REQUEST_READING
 from devhook.model.grant import DEFER, INJECT, OBSERVE, START, VERIFY, Terms
@@ -66,13 +67,17 @@ def accepted(terms: Terms, limits: Limits, mode: str) -> tuple[Selection | None,
     """The request as NVIDIA's config leaves it. Ignoring that would reopen a hole that the admin closed."""
     (selection,) = terms.selections
     if mounted := [name for name in _mounted_ids(terms.target, limits) if not name.startswith("imex/")]:
-        return parse_selection(VARIABLE, ",".join(name for name in mounted if "/" not in name)), ()
+        return _selection(name for name in mounted if "/" not in name), ()
     if not _variables_count(terms.target, limits):
         ignored = _ignored(str(selection), f"{toolkit.VARIABLES} = false")
         return None, (ignored if mode == INJECT else ignored._replace(level=NOTE),)
     if swarm := [terms.env[name] for name in limits.swarm_variables if name in terms.env]:
-        return parse_selection(VARIABLE, ",".join(swarm)), ()
+        return _selection(swarm), ()
     return selection, ()
+
+
+def _selection(words: Iterable[str]) -> Selection | None:
+    return parse_selection(VARIABLE, ",".join(words), spell=NVIDIA.spell)
 
 
 def _ignored(subject: str, setting: str) -> Finding:

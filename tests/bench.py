@@ -109,7 +109,7 @@ def oci_cases(machine, name, request):
 
 def guard_cases(machine):
     silent = oci_bundle(machine, {})
-    silent.save()
+    silent.save("true")
     return {"OCI, nothing requested": {"argv": [GUARD], "cwd": silent.directory}}
 
 

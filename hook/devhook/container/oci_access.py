@@ -73,4 +73,4 @@ class OciContainer(Container):
                 process.become(self.user)
             return work(root)
 
-        return run_in_child(inside)
+        return run_in_child(inside, fork=self.cgroup.fork)

@@ -1,8 +1,6 @@
 """Put a warning on a container's own stderr, where its user looks. A failure only makes the result False."""
 
 import os
-import select
-import signal
 import stat
 
 from devhook.linux import syscalls
@@ -12,6 +10,7 @@ _PYXIS_LOG = "/memfd:enroot-log"
 # Virtual consoles and serial lines, then pseudo-terminals. Asking a device itself would mean opening it.
 _TERMINAL_MAJORS = (4, *range(136, 144))
 _LONGEST_WRITE_SECONDS = 0.05
+_PIPE_BUF = 4096
 
 
 def tell_container(pid: int, text: str) -> bool:
@@ -100,12 +99,20 @@ def _append_and_close(fd: int, text: str) -> bool:
 
 
 def _write(fd: int, text: str) -> bool:
+    data = _bounded(text)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        return _write_without_waiting(fd, data)
+    os.lseek(fd, 0, os.SEEK_END)
+    return os.write(fd, data) == len(data)
+
+
+def _write_without_waiting(fd: int, data: bytes) -> bool:
     """O_NONBLOCK would change the container's own file, so ask for room, and give up if another takes it."""
-    if stat.S_ISREG(os.fstat(fd).st_mode):
-        os.lseek(fd, 0, os.SEEK_END)
+    import select
+    import signal
+
     if not select.select([], [fd], [], 0)[1]:
         return False
-    data = _bounded(text)
     # SIGTTOU would stop a background job whose terminal has `tostop`. Python already ignores SIGPIPE.
     handlers = {
         signal.SIGALRM: signal.signal(signal.SIGALRM, _give_up),
@@ -127,6 +134,6 @@ def _give_up(_number: int, _frame: object) -> None:
 def _bounded(text: str) -> bytes:
     """Whole characters and a last newline, in no more than a pipe takes at once."""
     data = text.encode(errors="replace")
-    if len(data) >= select.PIPE_BUF:
-        data = data[: select.PIPE_BUF - len(_CUT_MARK) - 1].decode(errors="ignore").encode() + _CUT_MARK
+    if len(data) >= _PIPE_BUF:
+        data = data[: _PIPE_BUF - len(_CUT_MARK) - 1].decode(errors="ignore").encode() + _CUT_MARK
     return data + b"\n"

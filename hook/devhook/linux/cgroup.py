@@ -4,7 +4,7 @@ import errno
 import os
 from functools import cached_property
 
-from devhook.linux import process
+from devhook.linux import process, syscalls
 from devhook.linux.files import read_attribute, write_attribute
 
 
@@ -12,6 +12,7 @@ class Cgroup:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.v2 = process.on_cgroup_v2()
+        self._is_inside = False
 
     @cached_property
     def path(self) -> str:
@@ -31,11 +32,29 @@ class Cgroup:
                 return directory
         raise OSError(errno.ENOENT, f"not found under {top}", f"cgroup {self.path}")
 
+    @property
+    def _has_own_filter(self) -> bool:
+        # Without root, no runtime can have put a filter between our cgroup and its own.
+        return not self.is_ours and process.is_host_root()
+
+    def fork(self) -> int:
+        """Like os.fork. On v2 the child starts inside if it can: moving in makes the kernel wait for every CPU."""
+        if self.v2 and self._has_own_filter:
+            directory = os.open(self.directory(), os.O_PATH)
+            try:
+                pid = syscalls.fork_into_cgroup(directory)
+                self._is_inside = pid == 0
+                return pid
+            except OSError:
+                pass
+            finally:
+                os.close(directory)
+        return os.fork()
+
     def join(self) -> None:
         """Move this process in, so that access(2) gives it the container's answers."""
-        # Without root, no runtime can have put a filter between our cgroup and its own.
-        if not self.is_ours and process.is_host_root():
-            # On v1, moving one thread spares the kernel a wait for every CPU.
+        if not self._is_inside and self._has_own_filter:
+            # On v1, moving one thread spares the kernel that wait.
             write_attribute(f"{self.directory()}/{'cgroup.procs' if self.v2 else 'tasks'}", "0")
 
     def holds_only_container(self, directory: str) -> bool:

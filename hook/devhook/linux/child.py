@@ -18,10 +18,12 @@ _SIGKILL = 9
 _abandoned: list[int] = []
 
 
-def run_in_child(work: Callable[[], T], time_limit: float | None = None) -> T:
+def run_in_child(
+    work: Callable[[], T], time_limit: float | None = None, fork: Callable[[], int] = os.fork
+) -> T:
     """Return what `work` returns in a forked child, which must be plain data. Failures raise OSError."""
     reader, writer = os.pipe()
-    pid = os.fork()
+    pid = fork()
     if pid == 0:
         try:
             with open(writer, "wb") as pipe:

@@ -12,8 +12,9 @@ _AT_FDCWD = -100
 _AF_UNIX, _SOCK_DGRAM, _MSG_DONTWAIT = 1, 2, 0x40
 # Changed attributes, closed after writing, moved from, moved to, created, deleted.
 _IN_ANY_CHANGE = 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
+_CLONE_INTO_CGROUP, _SIGCHLD = 1 << 33, 17
 _CAPABILITY_VERSION_3 = 0x20080522
-_PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # On every architecture.
+_PIDFD_OPEN, _CLONE3, _PIDFD_GETFD = 434, 435, 438  # On every architecture.
 # glibc has had a function for it only since 2.27.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360, "s390x": 350}
 
@@ -60,6 +61,15 @@ def memfd_create(name: str) -> int:
     """A file in memory, which stays open across an exec."""
     number = ctypes.c_long(_MEMFD_CREATE[os.uname().machine])
     return checked(libc.syscall(number, name.encode(), ctypes.c_long(0)), "memfd_create")
+
+
+def fork_into_cgroup(directory: int) -> int:
+    """From Linux 5.7. No fork handler runs, so this is only for a process that has one thread."""
+    # struct clone_args: the flags come first, the exit signal fifth, and the cgroup last.
+    arguments = (ctypes.c_uint64 * 11)(_CLONE_INTO_CGROUP, 0, 0, 0, _SIGCHLD, 0, 0, 0, 0, 0, directory)
+    return checked(
+        libc.syscall(ctypes.c_long(_CLONE3), arguments, ctypes.c_size_t(ctypes.sizeof(arguments))), "clone3"
+    )
 
 
 def pidfd_open(pid: int) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from functools import cache
 
 from devhook.linux import process
 from devhook.linux.temporaries import sweep
@@ -32,9 +33,14 @@ def own_directory(kind: str) -> str:
                         or found.st_mode & 0o022
                     ):
                         raise
-            for each_kind in os.listdir(store):
-                sweep(f"{store}/{each_kind}")
+            _sweep_once(store)
             return path
         except OSError:
             continue
     raise OSError(0, "there is no directory for records")
+
+
+@cache
+def _sweep_once(store: str) -> None:
+    for kind in os.listdir(store):
+        sweep(f"{store}/{kind}")

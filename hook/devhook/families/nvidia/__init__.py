@@ -1,5 +1,6 @@
 """NVIDIA GPUs and their MIG instances."""
 
+from functools import cache
 from typing import TYPE_CHECKING
 
 from devhook.errors import NODE, REFUSE
@@ -25,6 +26,7 @@ def _spell(word: str) -> str:
     return word.lower() if word.lower().startswith(("gpu-", "mig-")) else word
 
 
+@cache
 def _steps() -> Steps:
     from devhook.families.nvidia import choice, scan
 

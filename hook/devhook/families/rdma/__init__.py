@@ -1,5 +1,6 @@
 """RDMA adapters: InfiniBand, RoCE, EFA, Omni-Path and the kernel's software devices."""
 
+from functools import cache
 from typing import TYPE_CHECKING
 
 from devhook.errors import IGNORE, IMAGE, NODE, REFUSE, REQUEST, WARN
@@ -24,6 +25,7 @@ RDMA_SET_UP = Check("rdma-set-up", NODE)
 _LEVELS, _USES = (WARN, IGNORE, REFUSE), ("auto", "never", "required")
 
 
+@cache
 def _steps() -> Steps:
     from devhook.families.rdma import checks, choice, links, scan
 

@@ -36,7 +36,7 @@ class Adapter(NamedTuple):
     # Its entries in sysfs, each in a directory named like the class. The first is the device's own.
     entries: tuple[str, ...] = ()
     netdevs: tuple[str, ...] = ()
-    # If so, that is the device's first node.
+    # If so, that is the device's first node, unless no request could mean it and its nodes were not read.
     has_verbs: bool = False
     scalable: bool = False
     mellanox_index: int | None = None

@@ -102,7 +102,7 @@ def staying(grant: Grant) -> list[Device]:
         opens = device not in scope and given.reaches(verbs) and verbs.denial != errno.EACCES
         return opens or given.holds(verbs)
 
-    others = (device for device in grant.scan.devices if device not in chosen)
+    others = (device for device in grant.scan.devices if device.nodes and device not in chosen)
     return [d for d in others if adapter_of(d).has_verbs and not adapter_of(d).elsewhere and stays(d)]
 
 

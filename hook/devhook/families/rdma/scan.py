@@ -26,10 +26,14 @@ def read(host: Host, terms: Terms) -> Scan:
     exclusive = target.own_network and host.read(SHARED_NAMESPACES) == "N"
     view = _containers_view(terms) if exclusive else terms.settings.get("view")
     mad = host.entries(MAD)
-    devices = read_adapters(host, mad, view)
     auto = terms.may_inject and any(selection.auto for selection in selections)
     everything = terms.may_inject and (terms.needed or any(selection.all for selection in selections))
     takes_any = auto or everything or terms.purpose != START
+    # Whether the container can have an adapter that its request does not name.
+    given_any = any(path.startswith(NODES) for path in target.given.paths)
+    has_others = given_any or target.given.whole_dev or target.pinned or not terms.may_inject
+    named = None if takes_any or has_others else {key for selection in selections for key in selection.keys}
+    devices = read_adapters(host, mad, view, named)
     idle = (
         read_idle(host, devices) if takes_any or any(has_unknown_keys(s, devices) for s in selections) else []
     )

@@ -1,6 +1,6 @@
 """RDMA devices in sysfs. Each entry's `ibdev` file says whose it is, and its number does not."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 from devhook.errors import Finding, cannot_read
 from devhook.families.rdma import NODES
@@ -18,6 +18,7 @@ from devhook.host import Host, pci
 from devhook.host.nodes import sysfs_node, udev_remedy
 from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, in_flux, unreadable
 from devhook.model.device import Device, Node, device_label, outside_cgroup
+from devhook.model.selection import Key
 
 SHARED_NAMESPACES = "/sys/module/ib_core/parameters/netns_mode"
 
@@ -35,8 +36,10 @@ class _Draft:
             self.driver = _likely_driver(host, name, self.function)
         self.scalable = ".sf." in parent[len(self.function) :]
         self.entries = [f"{parent}/infiniband/{name}"]
-        self.verbs: Node | None = None
-        self.management: list[Node] = []
+        # The names of its entries that have nodes, and the error of each whose `ibdev` cannot be read.
+        self.verbs = ""
+        self.management: list[str] = []
+        self.failures: dict[str, OSError] = {}
         self.netdevs: list[str] = []
         self.doubt = ""
         try:
@@ -47,31 +50,33 @@ class _Draft:
         except OSError as error:
             self.doubt = cannot_read(error)
 
-    def add(self, host: Host, directory: str, entry: str, failure: OSError | None = None) -> None:
-        subsystem, place, is_verbs = directory.rpartition("/")[2], f"{directory}/{entry}", directory == VERBS
-        # After a rebind, the same entry can be another device's.
-        witness = f"{place}/ibdev", self.name
-        node = sysfs_node(
-            host, f"{NODES}/{entry}", place, udev_remedy(subsystem), witness, not is_verbs, is_verbs
-        )
-        if failure:
-            node = node._replace(unreadable=unreadable(node.path, failure))
-        self.entries.append(f"{self.parent}/{subsystem}/{entry}")
-        if is_verbs:
-            self.verbs = node
+    def add(self, directory: str, entry: str) -> None:
+        self.entries.append(f"{self.parent}/{directory.rpartition('/')[2]}/{entry}")
+        if directory == VERBS:
+            self.verbs = entry
         else:
-            self.management.append(node)
+            self.management.append(entry)
 
     def has(self, role: str) -> bool:
-        return any(node.name.startswith(role) for node in (self.verbs, *self.management) if node)
+        return any(entry.startswith(role) for entry in (self.verbs, *self.management))
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        # A BDF means the function itself, not every scalable function on it.
+        return self.name, *([self.bdf] if self.bdf and not self.scalable else []), *self.netdevs
 
     def order(self) -> tuple[object, ...]:
-        tie_break = self.verbs.name if self.bdf and self.verbs else self.name
+        tie_break = self.verbs if self.bdf and self.verbs else self.name
         return self.scalable, not self.bdf, pci.bus_order(self.bdf), self.parent, tie_break
 
 
-def read_adapters(host: Host, mad: list[str], view: Container[str] | None) -> list[Device]:
-    """`view` names those in the container's network namespace, where that differs from ours."""
+def read_adapters(
+    host: Host, mad: list[str], view: Container[str] | None, only: Collection[Key] | None
+) -> list[Device]:
+    """`view` names those in the container's network namespace, where that differs from ours.
+
+    With `only`, an adapter that none of those keys could mean is left without its nodes.
+    """
     drafts = {name: _visible(host, name) for name in host.entries(CLASS)}
     visible = set(drafts)
     for directory, entries in ((VERBS, host.entries(VERBS)), (MAD, mad)):
@@ -86,14 +91,18 @@ def read_adapters(host: Host, mad: list[str], view: Container[str] | None) -> li
         (d for d in counted if d.driver in MELLANOX_DRIVERS), key=lambda d: (d.scalable, d.driver)
     )
     indices, mellanox_indices = ({d.name: n for n, d in enumerate(group)} for group in (counted, mellanox))
+    keys = {d.name: {*d.keys, indices.get(d.name), mellanox_indices.get(d.name)} for d in ordered}
+    if only is not None and set(only).difference(*keys.values()):
+        only = None  # The refusal will list those that the job could have.
     devices = []
     for draft in ordered:
         elsewhere = draft.name not in (visible if view is None else view)
         if elsewhere and draft.name not in visible and _should_be_visible(host, draft):
             elsewhere = False
             draft.faults.append(in_flux(draft.label, f"{CLASS} does not list it"))
+        nodes = _read_nodes(host, draft) if only is None or not keys[draft.name].isdisjoint(only) else ()
         devices.append(
-            _device(host, draft, indices.get(draft.name), mellanox_indices.get(draft.name), elsewhere)
+            _device(draft, nodes, indices.get(draft.name), mellanox_indices.get(draft.name), elsewhere)
         )
     return devices
 
@@ -102,22 +111,35 @@ def _should_be_visible(host: Host, draft: _Draft) -> bool:
     return bool(host.stat(draft.entries[0])) or host.read(SHARED_NAMESPACES) == "Y"
 
 
-def _device(
-    host: Host, draft: _Draft, index: int | None, mellanox_index: int | None, elsewhere: bool
-) -> Device:
-    name, faults, foreign = draft.name, draft.faults, None
+def _read_nodes(host: Host, draft: _Draft) -> tuple[Node, ...]:
     # umad comes before issm.
-    nodes = sorted(draft.management, key=lambda node: node.name[:4], reverse=True)
-    if draft.verbs:
-        nodes = [draft.verbs, *nodes, *_own_nodes(host, draft)]
-        foreign = outside_cgroup(draft.label, draft.verbs)
-    else:
+    management = [
+        _node(host, draft, MAD, e) for e in sorted(draft.management, key=lambda e: e[:4], reverse=True)
+    ]
+    if not draft.verbs:
+        return tuple(management)
+    return _node(host, draft, VERBS, draft.verbs), *management, *_own_nodes(host, draft)
+
+
+def _node(host: Host, draft: _Draft, directory: str, entry: str) -> Node:
+    place, remedy = f"{directory}/{entry}", udev_remedy(directory.rpartition("/")[2])
+    # After a rebind, the same entry can be another device's.
+    witness = f"{place}/ibdev", draft.name
+    node = sysfs_node(host, f"{NODES}/{entry}", place, remedy, witness, directory == MAD, directory == VERBS)
+    failure = draft.failures.get(entry)
+    return node._replace(unreadable=unreadable(node.path, failure)) if failure else node
+
+
+def _device(
+    draft: _Draft, nodes: tuple[Node, ...], index: int | None, mellanox_index: int | None, elsewhere: bool
+) -> Device:
+    name, faults = draft.name, draft.faults
+    foreign = outside_cgroup(draft.label, nodes[0]) if draft.verbs and nodes else None
+    if not draft.verbs:
         faults.append(BROKEN_DEVICE.finding(draft.label, "it has no verbs node", "modprobe ib_uverbs"))
     if elsewhere:
         remedy = f"select another, or move it: rdma dev set {name} netns NAMESPACE"
         foreign = UNAVAILABLE.finding(draft.label, "it is in another network namespace", remedy)
-    # A BDF means the function itself, not every scalable function on it.
-    own_keys = (name, draft.bdf) if draft.bdf and not draft.scalable else (name,)
     adapter = Adapter(
         draft.driver,
         draft.driver in MELLANOX_DRIVERS,
@@ -134,8 +156,8 @@ def _device(
         name,
         draft.bdf,
         draft.function,
-        keys=(*own_keys, *draft.netdevs),
-        nodes=tuple(nodes),
+        keys=draft.keys,
+        nodes=nodes,
         index=index,
         faults=tuple(faults),
         foreign=foreign,
@@ -182,7 +204,7 @@ def _add_entry(host: Host, drafts: dict[str, _Draft], directory: str, entry: str
     if name:
         if name not in drafts:
             drafts[name] = _Draft(host, name, parent_of(host.follow(f"{directory}/{entry}")))
-        drafts[name].add(host, directory, entry)
+        drafts[name].add(directory, entry)
     return bool(name)
 
 
@@ -203,8 +225,10 @@ def _add_nameless_entry(host: Host, drafts: dict[str, _Draft], directory: str, e
         # A device has one uverbs entry, and a umad entry for each of its ports.
         owners = [drafts.setdefault(entry, _Draft(host, entry, parent))] if directory == VERBS else siblings
     for draft in owners:
-        draft.add(host, directory, entry, failure)
-        if not failure:
+        draft.add(directory, entry)
+        if failure:
+            draft.failures[entry] = failure
+        else:
             draft.faults.append(in_flux(draft.label, f"{directory}/{entry} names no device"))
 
 
@@ -213,6 +237,7 @@ def _merge_sub_devices(drafts: dict[str, _Draft]) -> None:
     owners = {draft.parent: draft for draft in drafts.values() if draft.verbs and draft.bdf}
     for part in [draft for draft in drafts.values() if not draft.verbs and draft.parent in owners]:
         owners[part.parent].management += part.management
+        owners[part.parent].failures |= part.failures
         owners[part.parent].entries += part.entries
         del drafts[part.name]
 

@@ -1,5 +1,6 @@
 """VFIO: mediated devices, vGPUs on virtual functions, and whole functions bound to a VFIO driver."""
 
+from functools import cache
 from typing import TYPE_CHECKING
 
 from devhook.families.interface import Family, Setting, Steps
@@ -14,6 +15,7 @@ NODES = "/dev/vfio"
 PASSTHROUGH = "vfio"
 
 
+@cache
 def _steps() -> Steps:
     from devhook.families.vfio import choice, scan
 

@@ -9,6 +9,7 @@ import tomllib
 import pytest
 
 from devhook.cli.parser import build_parser
+from devhook.families import all_checks
 from devhook.metrics.collector import gauges
 from devhook.policy import Policy
 from tests.support.schemas import SCHEMAS
@@ -23,6 +24,12 @@ EXAMPLES = dict(re.findall(r"```console\n\$ devhook (.*)\n((?s:.*?))```", MANUAL
 
 def page(name):
     return PAGES[REPO / "docs" / name]
+
+
+def listed_checks(heading):
+    """The id, fault and default of each check in one section."""
+    section = page("checks.md").partition(f"\n## {heading}")[2].partition("\n## ")[0]
+    return re.findall(r"(?m)^\| `([\w-]+)` \| (\w+) \| (\w+) \| .+ \| .+ \|$", section)
 
 
 def defaults(schema):
@@ -70,10 +77,26 @@ def test_each_message_in_the_list_of_refusals_is_one_that_devhook_gives():
 def test_example_policy_and_its_page_give_every_default():
     example = (REPO / "examples/policy.toml").read_text()
     rows = re.findall(r"(?m)^\| `([\w.]+)` \| `(.*?)` \|", page("policy.md"))
+    rows += [(f"checks.{name}", f'"{level}"') for name, _, level in listed_checks("Checks whose level")]
 
     assert tomllib.loads(re.sub(r"(?m)^#(?=\w)", "", example)) == defaults(POLICY)
     assert tomllib.loads("\n".join(f"{key} = {value}" for key, value in rows)) == defaults(POLICY)
     assert all(Policy(tomllib.loads(text)).settings for text in re.findall(r"(?s)```toml\n(.*?)```", MANUAL))
+
+
+@pytest.mark.parametrize(
+    ("heading", "adjustable"), [("Checks whose level", True), ("Checks that you cannot set", False)]
+)
+def test_every_check_is_listed_with_its_fault_and_default(heading, adjustable):
+    checks = [(c.id, c.fault, c.default) for c in all_checks() if c.adjustable == adjustable]
+
+    assert sorted(listed_checks(heading)) == sorted(checks)
+
+
+def test_every_make_target_is_listed():
+    targets = re.search(r"(?m)^\.PHONY: (.*)", (REPO / "Makefile").read_text())[1].split()
+
+    assert [target for target in targets if f"`make {target}`" not in page("development.md")] == []
 
 
 def test_every_metric_is_listed():

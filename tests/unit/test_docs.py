@@ -99,6 +99,13 @@ def test_every_make_target_is_listed():
     assert [target for target in targets if f"`make {target}`" not in page("development.md")] == []
 
 
+def test_walkthrough_shows_the_family_that_the_tests_run():
+    shown = "\n\n".join(re.findall(r"(?s)```python\n(.*?)```", page("adding-a-family.md")))
+    source = (REPO / "tests/standins/toy_family.py").read_text()
+
+    assert shown == source[source.index("from devhook") :]
+
+
 def test_every_metric_is_listed():
     listed = re.findall(r"(?m)^\| `devhook_(\w+)`", page("metrics.md"))
 

@@ -56,7 +56,7 @@ def test_command_line_in_a_recipe_parses(command):
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-            linked = (path.parent / target).resolve()
+            linked = (path.parent / target).resolve() if target else path
             assert linked.exists(), (path.name, target)
             headings = re.findall(r"(?m)^#+ (.*)", PAGES.get(linked, ""))
             assert not anchor or anchor in [

@@ -4,13 +4,13 @@ from devhook.checks.inside import others_nodes, verified
 from devhook.container.access import Container
 from devhook.container.inspection import look_at
 from devhook.container.mounts import apply_mounts
-from devhook.errors import WARN, BadInput, Finding, explain
+from devhook.errors import IMAGE, WARN, BadInput, Finding, explain
 from devhook.families import family_named
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.inventory.changes import read_changes
 from devhook.inventory.details import with_details, with_image
-from devhook.model.checks import CONTAINER, SET_UP
+from devhook.model.checks import CONTAINER, DRIVER_FILES, SET_UP
 from devhook.model.grant import Grant
 from devhook.model.target import Given, Target
 from devhook.plan import make_plan
@@ -29,14 +29,15 @@ def provide(
     policy = _policy_for(request)
     attempt.tell = container.tell if policy.show_warnings else None
     plan = patient_plan(request, policy, target)
+    if not plan.problems:
+        plan = Plan(request, policy, [_with_image(grant, container) for grant in plan.grants])
     for line in (*plan.notes, f"nodes: {' '.join(plan.nodes)}", f"covers: {' '.join(plan.covers)}"):
         attempt.trace(line)
     _conclude(attempt, plan)
 
     step, remedy = "add its nodes and mounts", "check the volumes and image at that path"
     try:
-        if not target.by_cdi:
-            apply_mounts(plan, container)
+        lacks = [] if target.by_cdi else apply_mounts(plan, container)
         step, remedy = "add its device rules", _OTHER_ROUTES
         about_rules = [] if target.by_cdi else _add_rules(plan, target, container)
         step, remedy = "verify its devices", "devhook doctor"
@@ -46,7 +47,9 @@ def provide(
             raise
         raise plan.refusal([SET_UP.finding(CONTAINER, f"cannot {step}: {explain(error)}", remedy)]) from None
 
-    plan = Plan(request, policy, grants, about_rules)
+    remedy = "correct the image or the volume at that path"
+    about_files = [DRIVER_FILES.finding("the image", lack, remedy)._replace(fault=IMAGE) for lack in lacks]
+    plan = Plan(request, policy, grants, about_rules + about_files)
     _conclude(attempt, plan)
     if changes := [finding for grant in grants for finding in read_changes(Host(), grant)]:
         raise plan.refusal(changes)
@@ -115,8 +118,18 @@ def _inspected(plan: Plan, target: Target, container: Container) -> list[Grant]:
     for node in (node for grant in plan.grants for node in others_nodes(grant)):
         if not others[node.path].file_mode and Given(target.given.pending).presents(node):
             others[node.path] = node.sight()  # It is yet to be bound, and will then be as the host has it.
-    grants = [with_details(Host(), verified(grant, added, others)) for grant in plan.grants]
-    if not container.image_is_complete:
-        return grants
-    root = container.open_root()
-    return [with_image(grant, root, container.env, container.cwd) for grant in grants]
+    grants = []
+    for planned in plan.grants:
+        grant = verified(planned, added, others)
+        # Another tool's hook may have given devices that the spec does not list.
+        has_more = not set(grant.held).issubset(planned.held)
+        grants.append(
+            _with_image(with_details(Host(), grant), container)._replace(files=grant.files)
+            if has_more
+            else grant
+        )
+    return grants
+
+
+def _with_image(grant: Grant, container: Container) -> Grant:
+    return with_image(grant, container.open_root(), container.env, container.cwd)

@@ -72,7 +72,12 @@ def test_none_still_gives_control_nodes_and_libraries(host):
             {"nvidia-uvm", "nvidia-uvm-tools"},
             {"libcuda.so.1", "libcuda.so", "libnvidia-nvvm.so.4"},
         ),
-        ("video,graphics", {"card0", "renderD128"}, {"libnvcuvid.so.1"}),
+        ("graphics", {"card0", "renderD128"}, set()),
+        (
+            "video",
+            {"nvidia-uvm", "nvidia-uvm-tools"},
+            {"libnvcuvid.so.1", "libcuda.so.1", "libcuda.so", "libnvidia-nvvm.so.4"},
+        ),
     ],
 )
 def test_capabilities_choose_nodes_and_files(host, capabilities, nodes, files):
@@ -80,7 +85,7 @@ def test_capabilities_choose_nodes_and_files(host, capabilities, nodes, files):
 
     assert given(plan) == {"nvidia0", "nvidiactl", *nodes}
     assert {name for file in plan.files for name in file.names if DRIVER_VERSION not in name} == files
-    assert ("graphics come only with NVIDIA's toolkit" in "".join(plan.warnings)) == (
+    assert ("for graphics, libGLX_nvidia is not installed" in "".join(plan.warnings)) == (
         "graphics" in capabilities
     )
 

@@ -212,7 +212,7 @@ def test_an_error_of_the_hosts_is_not_absence(rootfs, monkeypatch):
 
     image = rootfs.image()
     with monkeypatch.context() as patch:
-        patch.setattr(os, "read", fail)
+        patch.setattr(os, "pread", fail)
         assert image.library(NAME) == ""
     assert (image.damage, image.unreadable) == ({}, {LIBIBVERBS: errno.EIO})
 

@@ -23,8 +23,6 @@ class Container:
         # What its program will start with.
         self.env: Mapping[str, str] = {}
         self.cwd = "/"
-        # Whether its root has, by now, all that its programs will find there.
-        self.image_is_complete = True
         self.can_mknod = False
         # Whether /dev is a mount, and not the host's /dev. It may still be some other directory of the host.
         self.own_dev = False
@@ -34,10 +32,10 @@ class Container:
     def open_root(self) -> Root:
         return Root(os.open(self.rootfs, os.O_PATH | os.O_DIRECTORY))
 
-    def change(self, work: Callable[[Root], None]) -> None:
+    def change(self, work: Callable[[Root], T]) -> T:
         """Run `work` in the container's mount namespace, with the right to mount there."""
         os.umask(0)
-        work(self.open_root())
+        return work(self.open_root())
 
     def probe(self, work: Callable[[Root], T], as_user: bool) -> T:
         """Run `work` in the container's cgroup, and if asked as its user."""

@@ -1,118 +1,79 @@
-"""The driver's files, put where the image's loader looks without a cache.
+"""Where the image's loader looks for libraries, and the image's own copies that it would find first."""
 
-They are mounted on a tmpfs and linked to. An empty mount point named like a library would outlive the
-container and break the next start from the same root; a dangling link is as good as no file.
-"""
-
-import errno
 import os
 import stat
+from collections.abc import Iterator
+from itertools import islice
 
+from devhook.container.access import Container
 from devhook.linux.files import read_bytes
-from devhook.linux.loader_formats import TRIPLETS
-from devhook.linux.rooted import Place, Root, bind, fd_path, make_mount_point, make_read_only, same_mount
-from devhook.model.device import HostFile
+from devhook.linux.image import CACHE, MAX_CACHE, search_path
+from devhook.linux.loader_formats import MACHINE, TRIPLETS
+from devhook.linux.rooted import Place, Root, fd_path
+from devhook.model.device import LIBRARY, LIBRARY_32
 
-HOLDER = "/.devhook-driver"
-
-
-def add_files(root: Root, files: list[HostFile], label: str) -> None:
-    with root.open(HOLDER, create_on=root.fd) as place:
-        if len(place.trail) != 2 or f"/{place.name}" != HOLDER:
-            raise OSError(errno.ELOOP, "the image has a link here", HOLDER)
-        root.cover(place, label)
-    with root.open(HOLDER) as holder:
-        if same_mount(holder.fd, root.fd) or len(holder.trail) != 2:
-            raise OSError(errno.ELOOP, "it was moved while being mounted", HOLDER)
-        for file in files:
-            make_mount_point(holder.fd, file.names[0])
-            bind(file.source, holder.fd, file.names[0], read_only=True)
-            # Nodes that share a root can have different drivers, so the root's links must name no version.
-            for alias in file.names[1:]:
-                os.symlink(file.names[0], alias, dir_fd=holder.fd)
-        make_read_only(holder.fd)
-    _cover_cached_copies(root, files)
-    libraries = _library_directory(root)
-    for file in files:
-        with root.open("/usr/bin" if file.is_program else libraries, create_on=root.fd) as directory:
-            for name in file.names:
-                _provide(root, directory, name, file)
+_MAX_DIRECTORIES, _MAX_COPIES = 256, 1024
+_ELF_CLASSES = {b"\x7fELF\1": LIBRARY_32, b"\x7fELF\2": LIBRARY}
 
 
-def _cover_cached_copies(root: Root, files: list[HostFile]) -> None:
-    """The loader tries what the image's ld.so.cache names first, wherever that is."""
-    by_name = {name: file for file in files for name in file.names}
-    for path in _cached_paths(root):
-        file = by_name.get(path.rpartition("/")[2])
-        if file and (copy := root.find(path)):
-            with copy:
-                # A newer copy is there for forward compatibility, and works with this driver.
-                is_newer = _is_copy(copy, file) and _version(copy.name) > _version(file.names[0])
-                if stat.S_ISREG(os.fstat(copy.fd).st_mode) and not is_newer:
-                    _cover(root, copy, file)
+def libc_directory(root: Root) -> str:
+    """The loader always searches the directory of its own libc. Empty for musl, or with no libc at all."""
+    triplets = [triplet for triplet in TRIPLETS if MACHINE.replace("ppc", "powerpc") in triplet]
+    candidates = [f"{top}/{triplet}" for top in ("/usr/lib", "/lib") for triplet in triplets]
+    return _first_with_libc(root, [*candidates, "/usr/lib64", "/lib64", "/usr/lib", "/lib"])
 
 
-def _cached_paths(root: Root) -> set[str]:
-    """Whichever of its formats the cache has, its paths are C strings."""
-    if cache := root.find("/etc/ld.so.cache"):
-        with cache:
-            if stat.S_ISREG(os.fstat(cache.fd).st_mode):
-                return {
-                    os.fsdecode(text)
-                    for text in read_bytes(fd_path(cache.fd)).split(b"\0")
-                    if text[:1] == b"/"
-                }
-    return set()
+def libc_directory_32(root: Root) -> str:
+    candidates = ["/usr/lib/i386-linux-gnu", "/lib/i386-linux-gnu", "/usr/lib32", "/lib32"]
+    return _first_with_libc(root, candidates + ["/usr/lib"] * libc_directory(root).endswith("lib64"))
 
 
-def _version(name: str) -> int:
-    branch = name.partition(".so.")[2].partition(".")[0]
-    return int(branch) if branch.isdecimal() else 0
+def _first_with_libc(root: Root, directories: list[str]) -> str:
+    return next((directory for directory in directories if root.stat(f"{directory}/libc.so.6")), "")
 
 
-def _is_copy(found: Place, file: HostFile) -> bool:
-    return found.name.partition(".so")[0] == file.names[0].partition(".so")[0]
+def rival_paths(root: Root, names: set[str], container: Container) -> Iterator[str]:
+    """What the loader tries under these names before its default directories."""
+    for directory in islice(search_path(container.env, container.cwd), _MAX_DIRECTORIES):
+        if directory.isprintable() and len(directory) < 4096 and _is_searchable(root, directory):
+            yield from (os.path.join(directory, name) for name in sorted(names))
+    # Whichever of its formats the cache has, its paths are C strings.
+    paths = (os.fsdecode(text) for text in read_cache(root).split(b"\0") if text[:1] == b"/")
+    yield from islice((path for path in paths if path.rpartition("/")[2] in names), _MAX_COPIES)
 
 
-def _cover(root: Root, found: Place, file: HostFile) -> None:
-    """The image's own copy is for some other driver. It is covered, and left unchanged."""
-    if os.path.samestat(os.fstat(found.fd), os.stat(file.source)):
-        return
-    if _is_copy(found, file):
-        root.isolate(found)
-        bind(file.source, found.trail[-2], found.name, read_only=True)
-        return
-    # A link to something else, such as /bin/true, which has other uses. Only the link is covered.
-    above, _, name = found.path.rpartition("/")
-    with root.open(above) as directory:
-        root.isolate(directory)
-        bind(file.source, directory.fd, name, read_only=True, over_link=True)
-
-
-def _library_directory(root: Root) -> str:
-    """The loader always searches the directory of its own libc."""
-    candidates = [f"{top}/{triplet}" for top in ("/usr/lib", "/lib") for triplet in TRIPLETS]
-    candidates += ["/usr/lib64", "/lib64", "/usr/lib", "/lib"]
-    native = [
-        c for c in candidates if "-linux-" not in c or os.uname().machine.replace("ppc", "powerpc") in c
-    ]
-    # musl has no libc.so.6, and searches /usr/lib.
-    return next((directory for directory in native if root.stat(f"{directory}/libc.so.6")), "/usr/lib")
-
-
-def _provide(root: Root, directory: Place, name: str, file: HostFile) -> None:
-    path, target = f"{directory.path}/{name}", f"{HOLDER}/{name}"
-    if existing := root.find(path):
-        with existing:
-            if not stat.S_ISREG(os.fstat(existing.fd).st_mode):
-                raise OSError(errno.EEXIST, "the image has something here that is not a file", path)
-            _cover(root, existing, file)
-        return
-    if not same_mount(directory.fd, root.fd):
-        raise OSError(errno.EXDEV, "it is on a volume, which devhook does not write to", directory.path)
+def _is_searchable(root: Root, directory: str) -> bool:
     try:
-        os.symlink(target, name, dir_fd=directory.fd)
-    except FileExistsError:
-        # The image's dangling link, or that of a start which shares this root.
-        root.isolate(directory)
-        bind(file.source, directory.fd, name, read_only=True, over_link=True)
+        found = root.stat(directory)
+    except OSError:
+        return False  # Nor can the loader search it.
+    return found is not None and stat.S_ISDIR(found.st_mode)
+
+
+def read_cache(root: Root) -> bytes:
+    """Empty if the image has none, or has something there that is no file of its own."""
+    if cache := root.find(CACHE):
+        with cache:
+            return read_bytes(fd_path(cache.fd), MAX_CACHE) if _has_content(cache) else b""
+    return b""
+
+
+def role_of(found: Place) -> str:
+    """Whether a file is a 64-bit or a 32-bit library. Empty if it is neither."""
+    if not _has_content(found):
+        return ""
+    fd = os.open(fd_path(found.fd), os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return _ELF_CLASSES.get(os.read(fd, 5), "")
+    finally:
+        os.close(fd)
+
+
+def _has_content(place: Place) -> bool:
+    """The files of /proc and /sys pass for regular, but reading one can block, or act on hardware."""
+    found = os.fstat(place.fd)
+    return (
+        stat.S_ISREG(found.st_mode)
+        and bool(found.st_size)
+        and bool(found.st_blocks or os.fstatvfs(place.fd).f_blocks)
+    )

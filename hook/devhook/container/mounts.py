@@ -19,20 +19,19 @@ from devhook.model.device import Node
 from devhook.plan.result import Plan
 
 
-def apply_mounts(plan: Plan, container: Container) -> None:
+def apply_mounts(plan: Plan, container: Container) -> list[str]:
+    """Returns what went wrong with files that the container can start without."""
     if plan.files:
         # Now, for nothing may be imported from inside the container's namespace.
-        from devhook.container.libraries import add_files
+        from devhook.container.files import add_files
 
-    def inside(root: Root) -> None:
+    def inside(root: Root) -> list[str]:
         _add_nodes(root, list(plan.nodes.values()), container)
         for directory, keep in plan.covers.items():
             _cover(root, directory, keep, container.mount_label)
-        if plan.files:
-            add_files(root, plan.files, container.mount_label)
+        return add_files(root, plan.files, container) if plan.files else []
 
-    if plan.nodes or plan.covers or plan.files:
-        container.change(inside)
+    return container.change(inside) if plan.nodes or plan.covers or plan.files else []
 
 
 def _add_nodes(root: Root, nodes: list[Node], container: Container) -> None:

@@ -53,16 +53,16 @@ class OciContainer(Container):
             ) from None
         super().check(source)
 
-    def change(self, work: Callable[[Root], None]) -> None:
-        def inside() -> None:
+    def change(self, work: Callable[[Root], T]) -> T:
+        def inside() -> T:
             root = self.open_root()
             process.enter(self.pid, "user", "mnt")
             # An id that the namespace does not map cannot own a file.
             syscalls.set_file_ids(*(min(process.id_map("self", kind))[0] for kind in ("uid", "gid")))
             os.umask(0)
-            work(root)
+            return work(root)
 
-        run_in_child(inside)
+        return run_in_child(inside)
 
     def probe(self, work: Callable[[Root], T], as_user: bool) -> T:
         def inside() -> T:

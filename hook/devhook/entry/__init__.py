@@ -1,1 +1,1 @@
-"""The doors: each turns one caller's convention into a request, a target and a container."""
+"""The routes: each turns one caller's convention into a request, a target and a container."""

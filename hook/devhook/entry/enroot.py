@@ -34,7 +34,6 @@ def enroot(debug: bool = False) -> int:
         container = Container(attempt.name, int(pid), rootfs)
         container.check("ENROOT_ROOTFS")
         container.env = env
-        container.image_is_complete = not any(_brings_libraries(path, env) for path in mounts)
         provide(attempt, request, _target(container, mounts), container)
 
     return Attempt(debug).run(work)
@@ -65,6 +64,7 @@ def _target(container: Container, mounts: dict[str, str]) -> Target:
     return Target(
         given=Given(pending | _mounted_nodes(container), whole_dev=not container.own_dev, pending=pending),
         under_enroot=True,
+        image_is_complete=not any(_brings_libraries(path, container.env) for path in mounts),
         under_slurm=bool(os.environ.get("SLURM_JOB_ID")),
         earlier_hooks=frozenset(
             name for family in FAMILIES for name in family.enroot_hooks if _is_active(name)

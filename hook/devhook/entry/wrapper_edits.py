@@ -85,7 +85,9 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool) 
 
 
 def _target(config: Config) -> Target:
-    target = target_of(config, process.is_host_root(), process.memlock_limit("self"))
+    target = target_of(config, process.is_host_root(), process.memlock_limit("self"))._replace(
+        image_is_complete=False
+    )
     # Where its user namespace is joined by path, only the hook can tell who its user is.
     return target._replace(user=None) if "user" in config.namespaces and not config.uid_map else target
 

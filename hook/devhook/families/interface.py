@@ -10,7 +10,7 @@ from devhook.errors import Finding
 from devhook.families import defaults
 from devhook.host import Host
 from devhook.model.checks import Check
-from devhook.model.device import Device, Node
+from devhook.model.device import Device, HostFile, Node
 from devhook.model.grant import Choice, Covers, Edits, Grant, Peers, Scan, Terms
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class Steps(NamedTuple):
     # What is costly to read of each device, and so is read only of those that the container has.
     read_details: Callable[[Host, Grant], Mapping[str, Any]] | None = None
     read_image: Callable[[Any, Grant], Any] | None = None
+    # The grant's files, in the light of what was read of the image.
+    files_for_image: Callable[[Grant], tuple[HostFile, ...]] | None = None
     checks: tuple[Callable[[Grant], Iterable[Finding]], ...] = ()
     # Nodes that another tool's hook may have allowed, whose rules must outlast devhook's own.
     read_others_nodes: Callable[[Host, Grant], list[Node]] | None = None

@@ -10,6 +10,24 @@ from devhook.model import Json
 
 # st_mode, st_uid, st_gid, st_rdev
 Stat = tuple[int, int, int, int]
+_MAX_LINKS = 40
+
+
+def resolve(path: str, readlink: Callable[[str], str], follow_last: bool = True) -> str:
+    """realpath, over any source of links."""
+    pending, resolved, links = path.split("/")[::-1], "", 0
+    while pending and links <= _MAX_LINKS:
+        name = pending.pop()
+        if name == "..":
+            resolved = resolved.rpartition("/")[0]
+        elif name not in ("", "."):
+            if (pending or follow_last) and (target := readlink(f"{resolved}/{name}")):
+                links += 1
+                resolved = "" if target.startswith("/") else resolved
+                pending += target.split("/")[::-1]
+            else:
+                resolved += f"/{name}"
+    return resolved or "/"
 
 
 class Host:

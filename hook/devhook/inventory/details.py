@@ -15,5 +15,8 @@ def with_details(host: Host, grant: Grant) -> Grant:
 
 
 def with_image(grant: Grant, root: Root, env: Mapping[str, str], cwd: str = "/") -> Grant:
-    read = family_named(grant.family).steps().read_image
-    return grant._replace(image=read(Image(root, env, cwd), grant)) if read and grant.held else grant
+    steps = family_named(grant.family).steps()
+    if not steps.read_image or not (grant.held or grant.files):
+        return grant
+    grant = grant._replace(image=steps.read_image(Image(root, env, cwd), grant))
+    return grant._replace(files=steps.files_for_image(grant)) if steps.files_for_image else grant

@@ -38,7 +38,7 @@ class Cgroup:
         return not self.is_ours and process.is_host_root()
 
     def fork(self) -> int:
-        """Like os.fork. On v2 the child starts inside if it can: moving in makes the kernel wait for every CPU."""
+        """On v2 the child starts inside if it can, since a move makes the kernel wait for every CPU."""
         if self.v2 and self._has_own_filter:
             directory = os.open(self.directory(), os.O_PATH)
             try:

@@ -6,7 +6,14 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from devhook.linux.loader_formats import MACHINE, PATH_MAX, Damaged, cached_paths, is_native_library
+from devhook.linux.loader_formats import (
+    MACHINE,
+    PATH_MAX,
+    Damaged,
+    cached_paths,
+    is_native_library,
+    note_segments,
+)
 from devhook.linux.rooted import Root, fd_path
 
 CACHE = "/etc/ld.so.cache"
@@ -20,6 +27,13 @@ MAX_CPU_SECONDS = 1.0
 _GNU_MACHINE = MACHINE.replace("ppc", "powerpc")
 # Debian's, RHEL's, and the one that every loader has.
 _LIB_NAMES = (f"lib/{_GNU_MACHINE}-linux-gnu", "lib64", "lib")
+
+
+def search_path(env: Mapping[str, str], cwd: str) -> Iterator[str]:
+    """The directories in LD_LIBRARY_PATH, which come before the cache."""
+    if written := env.get("LD_LIBRARY_PATH"):
+        for entry in dict.fromkeys(written.replace("${LIB}", "$LIB").replace(";", ":").split(":")):
+            yield from dict.fromkeys(os.path.join(cwd, entry.replace("$LIB", lib)) for lib in _LIB_NAMES)
 
 
 class TooMuchWork(Exception):
@@ -84,6 +98,17 @@ class Image:
         self._visit(path, judge)
         return any(verdict)
 
+    def notes(self, path: str) -> bytes:
+        """A library's ELF notes, one after another."""
+        found: list[bytes] = []
+
+        def take(fd: int) -> None:
+            head = self._head(fd, min(self._regular_size(fd), 4096))
+            found.extend(self._head(fd, min(size, 4096), start) for start, size in note_segments(head)[:8])
+
+        self._visit(path, take)
+        return b"".join(found)
+
     def library(self, name: str) -> str:
         """The copy that the loader takes, or "". Like the loader, this gives up at a damaged one."""
         for path in self._loader_candidates(name):
@@ -108,10 +133,7 @@ class Image:
         return [prefix for prefix in dict.fromkeys([self.env.get("CONDA_PREFIX", ""), *parents]) if prefix]
 
     def _loader_candidates(self, name: str) -> Iterator[str]:
-        if search_path := self.env.get("LD_LIBRARY_PATH"):
-            for entry in dict.fromkeys(search_path.replace("${LIB}", "$LIB").replace(";", ":").split(":")):
-                for directory in dict.fromkeys(entry.replace("$LIB", lib) for lib in _LIB_NAMES):
-                    yield os.path.join(self._cwd, directory, name)
+        yield from (os.path.join(directory, name) for directory in search_path(self.env, self._cwd))
         yield from self._cached(name)
         for lib in _LIB_NAMES:
             yield f"/{lib}/{name}"
@@ -160,7 +182,7 @@ class Image:
         """The files of /proc and /sys pass for regular, but reading one can block, or act on hardware."""
         return os.fstat(fd).st_dev != os.fstat(self._root.fd).st_dev and not os.fstatvfs(fd).f_blocks
 
-    def _head(self, fd: int, size: int) -> bytes:
+    def _head(self, fd: int, size: int, start: int = 0) -> bytes:
         self._bytes_left -= size
         if self._bytes_left < 0:
             raise TooMuchWork
@@ -168,7 +190,7 @@ class Image:
         opened = os.open(fd_path(fd), os.O_RDONLY | os.O_NONBLOCK)
         try:
             data = b""
-            while len(data) < size and (chunk := os.read(opened, size - len(data))):
+            while len(data) < size and (chunk := os.pread(opened, size - len(data), start + len(data))):
                 data += chunk
             return data
         finally:

@@ -84,13 +84,13 @@ class Root:
                 return
         raise OSError(errno.EINVAL, "the container's root is not a mount")
 
-    def cover(self, place: Place, label: str, read_only: bool = False) -> None:
+    def cover(self, place: Place, label: str, read_only: bool = False, size: str = "64k") -> None:
         """Mount an empty tmpfs on a directory. The place still leads to what is underneath."""
         self.isolate(place)
         if read_only and self._empty is not None:
             # A bind costs the kernel less than a new file system, and a host can need thousands.
             return syscalls.mount(fd_path(self._empty), fd_path(place.fd), flags=MS_BIND)
-        options = "mode=755,size=64k"
+        options = f"mode=755,size={size}"
         if label and '"' not in label and os.path.exists("/sys/fs/selinux/enforce"):
             options += f',context="{label}"'
         flags = MS_NOSUID | MS_NODEV | MS_NOEXEC | (MS_RDONLY if read_only else 0)

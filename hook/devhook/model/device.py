@@ -5,7 +5,7 @@ import os
 import stat
 from typing import Any, NamedTuple
 
-from devhook.errors import Finding
+from devhook.errors import REFUSE, Finding
 from devhook.model import Json
 from devhook.model.checks import DEVICE_NODE, UNAVAILABLE
 
@@ -150,12 +150,24 @@ class Device(NamedTuple):
         return self.bdf, *self.keys, *self.part_of
 
 
+# What a HostFile is. The first three go where the image keeps such things. A FILE goes at the first of its
+# paths, unless the image has one of them. A SHARED one can be written to, and a REPLACEMENT only ever covers.
+LIBRARY, LIBRARY_32, PROGRAM = "library", "32-bit library", "program"
+FILE, SHARED, REPLACEMENT = "file", "shared", "replacement"
+
+
 class HostFile(NamedTuple):
-    """A library or program of the host's, and the names under which the container must find it."""
+    """A file of the host's, and the names or paths under which the container must find it."""
 
     source: str
     names: tuple[str, ...]
-    is_program: bool = False
+    role: str = LIBRARY
+    # What a failure to provide it does.
+    level: str = REFUSE
+    # What it has in place of the source's content.
+    text: str | None = None
+    # Its source is a path in the image.
+    in_image: bool = False
 
 
 def device_label(name: str, bdf: str) -> str:

@@ -88,6 +88,8 @@ class Target(NamedTuple):
     pid: int = 0
     # What the wrapper chose, moments ago, for this very start.
     pinned: Pinned | None = None
+    # False where more will be mounted in its root, or where that cannot be looked at yet.
+    image_is_complete: bool = True
     # Missing nodes have had their chance to appear.
     has_waited: bool = False
 

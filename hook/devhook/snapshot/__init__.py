@@ -6,29 +6,11 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable
 
-from devhook.host import Host, Stat
+from devhook.host import Host, Stat, resolve
 from devhook.model import Json
 
 FORMAT = 1
 DENIALS = {"cgroup": errno.EPERM, "mode": errno.EACCES}
-_MAX_LINKS = 40
-
-
-def resolve(path: str, readlink: Callable[[str], str], follow_last: bool = True) -> str:
-    """realpath, over any source of links."""
-    pending, resolved, links = path.split("/")[::-1], "", 0
-    while pending and links <= _MAX_LINKS:
-        name = pending.pop()
-        if name == "..":
-            resolved = resolved.rpartition("/")[0]
-        elif name not in ("", "."):
-            if (pending or follow_last) and (target := readlink(f"{resolved}/{name}")):
-                links += 1
-                resolved = "" if target.startswith("/") else resolved
-                pending += target.split("/")[::-1]
-            else:
-                resolved += f"/{name}"
-    return resolved or "/"
 
 
 class SnapshotHost(Host):

@@ -11,7 +11,7 @@ from typing import TypeVar
 from devhook.errors import BadInput
 from devhook.families import FAMILIES, node_prefixes
 from devhook.families.reports import reports_of
-from devhook.host import Host, Stat
+from devhook.host import Host, Stat, resolve
 from devhook.inventory import Inventory
 from devhook.model import Json
 from devhook.model.target import Target
@@ -19,7 +19,7 @@ from devhook.plan import make_plan
 from devhook.plan.survey import host_findings, survey_host
 from devhook.policy import Policy
 from devhook.request import Request
-from devhook.snapshot import DENIALS, FORMAT, resolve
+from devhook.snapshot import DENIALS, FORMAT
 
 T = TypeVar("T")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)

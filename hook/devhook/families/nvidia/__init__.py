@@ -3,7 +3,7 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
-from devhook.errors import NODE, REFUSE
+from devhook.errors import IMAGE, NODE, REFUSE
 from devhook.families.interface import Family, Setting, Steps
 from devhook.model.checks import Check
 from devhook.model.grant import ACCELERATOR
@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 
 VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 ENROOT_HOOK = "98-nvidia.sh"
+# Where the GPU Operator and GKE put the driver, if it is not among the host's own files.
+OTHER_ROOTS = ("/run/nvidia/driver", "/usr/local/nvidia", "/home/kubernetes/bin/nvidia")
 
-DRIVER_FILES = Check("driver-files", NODE)
+CUDA_VERSION = Check("cuda-version", IMAGE)
 GPU_SET_UP = Check("gpu-set-up", NODE)
 GPU_FABRIC = Check("gpu-fabric", NODE, REFUSE)
 GPUDIRECT = Check("gpudirect", NODE)
@@ -28,7 +30,7 @@ def _spell(word: str) -> str:
 
 @cache
 def _steps() -> Steps:
-    from devhook.families.nvidia import choice, scan
+    from devhook.families.nvidia import choice, compat, requirements, scan
 
     return Steps(
         read=scan.read,
@@ -36,7 +38,9 @@ def _steps() -> Steps:
         withholds=choice.withholds,
         needs=choice.needs,
         shared_needs=choice.shared_needs,
-        checks=(choice.expected_gpus,),
+        read_image=compat.read_compat,
+        files_for_image=compat.with_compat,
+        checks=(choice.expected_gpus, requirements.cuda_version),
         read_others_nodes=scan.toolkits_nodes,
     )
 
@@ -62,7 +66,7 @@ NVIDIA = Family(
         "driver_root": Setting("/", is_path=True),
     },
     expect=("nvidia",),
-    checks=(DRIVER_FILES, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
+    checks=(CUDA_VERSION, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
     spell=_spell,
     enroot_hooks=(ENROOT_HOOK,),
 )

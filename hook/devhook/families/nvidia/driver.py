@@ -1,117 +1,120 @@
-"""The NVIDIA driver's libraries and programs on the host."""
+"""Where the driver's files are on the host."""
 
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import TypeVar
 
-from devhook.host import Host
+from devhook.families.nvidia import OTHER_ROOTS
+from devhook.host import Host, resolve
 from devhook.linux.loader_formats import TRIPLETS
-from devhook.model.device import HostFile
 
 T = TypeVar("T")
-
-LIBRARIES = {
-    "compute": (
-        "libcuda",
-        "libcudadebugger",
-        "libnvidia-allocator",
-        "libnvidia-compiler",
-        "libnvidia-fatbinaryloader",
-        "libnvidia-gpucomp",
-        "libnvidia-nvvm",
-        "libnvidia-nvvm70",
-        "libnvidia-opencl",
-        "libnvidia-pkcs11",
-        "libnvidia-pkcs11-openssl3",
-        "libnvidia-ptxjitcompiler",
-        "libnvidia-tileiras",
-    ),
-    "utility": ("libnvidia-ml", "libnvidia-cfg", "libnvidia-nscq"),
-    "video": ("libnvcuvid", "libnvidia-encode", "libnvidia-opticalflow", "libvdpau_nvidia"),
-}
-PROGRAMS = {
-    "compute": ("nvidia-cuda-mps-control", "nvidia-cuda-mps-server"),
-    "utility": ("nvidia-smi", "nvidia-debugdump", "nvidia-persistenced"),
-}
-
 _32_BIT = ("/i386", "/i686", "/lib32/", "/libx32/", "/32/")
-# Names that programs ask for even where the host has no link by that name.
-_ALWAYS = {"libcuda": ("libcuda.so.1", "libcuda.so"), "libnvidia-opticalflow": ("libnvidia-opticalflow.so",)}
-# The one library whose file is not named after the driver's version.
-_UNVERSIONED = {"libnvidia-nvvm70": "4"}
+
+
+def driver_version(host: Host) -> str:
+    words = host.read("/sys/module/nvidia/version") or host.read("/proc/driver/nvidia/version")
+    return next(filter(_is_version, words.split()), "")
+
+
+def find_driver(host: Host, root: str) -> "Driver":
+    version = driver_version(host)
+    own = Driver(host, root, version)
+    if root != "/" or own.is_installed():
+        return own
+    others = (Driver(host, other, version) for other in OTHER_ROOTS if own.aside(host.stat, other))
+    return next(filter(Driver.is_installed, others), own)
 
 
 class Driver:
-    def __init__(self, host: Host, root: str) -> None:
-        self.host = host
-        self.root = root.rstrip("/")
-        self.version = host.read("/sys/module/nvidia/version") or next(
-            (word for word in host.read("/proc/driver/nvidia/version").split() if _is_version(word)), ""
-        )
-        # From the site's own library directories, which matter only if the driver is nowhere else.
-        self.errors: list[OSError] = []
-        self.directories = list(dict.fromkeys(self.root + directory for directory in self._search_path()))
+    """Methods that take a path take it from the driver's root, and return the host's real path or ""."""
 
-    def _search_path(self) -> list[str]:
-        directories = []
-        for top in (f"/usr/lib/{triplet}" for triplet in TRIPLETS):
-            # Debian has a directory for each flavour of the driver: current, tesla, tesla-470.
-            flavours = self.host.entries(f"{self.root}{top}/nvidia")
-            directories += [top, *(f"{top}/nvidia/{flavour}" for flavour in flavours)]
-        directories += ["/usr/lib64", "/lib64"]
+    def __init__(self, host: Host, root: str, version: str) -> None:
+        self.host, self.root, self.version = host, root.rstrip("/"), version
+        # From places that matter only if the driver is nowhere else.
+        self.errors: list[OSError] = []
+        self.directories = self._present(self._library_directories())
+
+    def is_installed(self) -> bool:
+        return bool(self.library("libnvidia-ml") or self.library("libcuda"))
+
+    def _library_directories(self) -> list[str]:
+        directories = [*self._multiarch(TRIPLETS), "/usr/lib64", "/lib64"]
         configured = f"{self.root}/etc/ld.so.conf.d"
-        for name in self._aside(self.host.entries, configured) or ():
-            text = self._aside(self.host.read, f"{configured}/{name}") or ""
+        for name in self.aside(self.host.entries, configured) or ():
+            text = self.aside(self.host.read, f"{configured}/{name}") or ""
             for line in (line.partition("#")[0].strip() for line in text.splitlines()):
                 # 32-bit libraries have the same names.
                 native = line[:1] == "/" and not any(mark in f"{line}/" for mark in _32_BIT)
-                if native and self._aside(self.host.stat, f"{self.root}{line}/.") is not None:
+                if native and self.aside(self.host.stat, f"{self.root}{line}/.") is not None:
                     directories.append(line)
-        if not self.host.stat(f"{self.root}/usr/lib64/libc.so.6") or self.host.readlink(
-            f"{self.root}/usr/lib64"
-        ):
-            directories.append("/usr/lib")
-        present = [directory for directory in directories if self.host.stat(self.root + directory)]
-        return present + [f"{directory}/vdpau" for directory in present]
+        return directories if self._has_lib64 else [*directories, "/usr/lib"]
 
-    def _aside(self, read: Callable[[str], T], path: str) -> T | None:
+    @cached_property
+    def directories_32(self) -> list[str]:
+        return self._present(
+            [*self._multiarch(["i386-linux-gnu"]), "/usr/lib32", *["/usr/lib"] * self._has_lib64]
+        )
+
+    @cached_property
+    def _has_lib64(self) -> bool:
+        """If so, /usr/lib is for 32-bit libraries."""
+        lib64 = f"{self.root}/usr/lib64"
+        return bool(self.host.stat(f"{lib64}/libc.so.6")) and not self.host.readlink(lib64)
+
+    def _multiarch(self, triplets: Iterable[str]) -> list[str]:
+        return [
+            place
+            for triplet in triplets
+            for place in (f"/usr/lib/{triplet}", *self.flavours(f"/usr/lib/{triplet}"))
+        ]
+
+    def flavours(self, top: str) -> list[str]:
+        """Debian has a directory for each flavour of the driver: current, tesla, tesla-470."""
+        return [f"{top}/nvidia/{name}" for name in self.host.entries(f"{self.root}{top}/nvidia")]
+
+    def _present(self, directories: list[str]) -> list[str]:
+        present = [
+            directory for directory in dict.fromkeys(directories) if self.host.stat(self.root + directory)
+        ]
+        return present + [f"{top}/vdpau" for top in present if self.host.stat(f"{self.root}{top}/vdpau")]
+
+    def aside(self, read: Callable[[str], T], path: str) -> T | None:
         try:
             return read(path)
         except OSError as error:
             self.errors.append(error)
             return None
 
-    def library(self, stem: str) -> HostFile | None:
-        """The build of a library that matches the loaded driver."""
-        name = f"{stem}.so.{_UNVERSIONED.get(stem, self.version)}"
-        for directory in self.directories:
-            if self._is_file(f"{directory}/{name}"):
-                source = self.host.realpath(f"{directory}/{name}")
-                # ldconfig names a link after the SONAME, which ends in one digit or is the file's own name.
-                links = [f"{stem}.so.{digit}" for digit in range(1, 10)]
-                sonames = [link for link in links if self._leads_to(f"{directory}/{link}", source)]
-                names = [name, *(sonames or [f"{stem}.so.1"]), *_ALWAYS.get(stem, ())]
-                return HostFile(source, tuple(dict.fromkeys(names)))
-        return None
+    def find(self, paths: Iterable[str], kinds: tuple[int, ...] = (stat.S_IFREG,)) -> str:
+        for path in paths:
+            # An absolute link leads to somewhere in the driver's own root.
+            real = (
+                self.root + resolve(path, lambda part: self.host.readlink(self.root + part))
+                if self.root
+                else path
+            )
+            if (found := self.host.stat(real)) and stat.S_IFMT(found[0]) in kinds:
+                return self.host.realpath(real)
+        return ""
+
+    def library(self, stem: str, suffix: str = "", is_32_bit: bool = False) -> str:
+        """By default, the build that matches the loaded driver."""
+        directories = self.directories_32 if is_32_bit else self.directories
+        return self.find(f"{directory}/{stem}.so.{suffix or self.version}" for directory in directories)
 
     def other_versions(self, stem: str) -> list[str]:
-        names = (name for directory in self.directories for name in self.host.entries(directory))
+        names = (name for directory in self.directories for name in self.host.entries(self.root + directory))
         versions = (name.removeprefix(f"{stem}.so.") for name in names if name.startswith(f"{stem}.so."))
         return sorted(set(filter(_is_version, versions)))
 
-    def program(self, name: str) -> HostFile | None:
-        for directory in ("/usr/bin", "/usr/local/bin", "/bin"):
-            path = f"{self.root}{directory}/{name}"
-            if self._is_file(path):
-                return HostFile(self.host.realpath(path), (name,), is_program=True)
-        return None
+    @cached_property
+    def _program_directories(self) -> list[str]:
+        return ["/usr/bin", "/usr/local/bin", "/bin", "/usr/sbin", *self.flavours("/usr/lib")]
 
-    def _is_file(self, path: str) -> bool:
-        found = self.host.stat(path)
-        return found is not None and stat.S_ISREG(found[0])
-
-    def _leads_to(self, link: str, source: str) -> bool:
-        return self._is_file(link) and self.host.realpath(link) == source
+    def program(self, name: str) -> str:
+        return self.find(f"{directory}/{name}" for directory in self._program_directories)
 
 
 def _is_version(word: str) -> bool:

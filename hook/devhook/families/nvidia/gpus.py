@@ -44,6 +44,7 @@ class Gpu(NamedTuple):
     driver_link: str = ""
     # Known only from NVML.
     mig_mode: bool = False
+    pci_id: str = ""
 
     def dead(self, cause: str) -> "Gpu":
         remedy = f"dmesg | grep -i nvrm; nvidia-smi --gpu-reset -i {self.bdf}"
@@ -87,9 +88,9 @@ def _read_gpu(nodes: Nodes, bdf: str) -> Gpu:
         gpu = gpu._replace(serves_vgpus=any(host.entries(f"{path}/{entry}") for entry in _VGPU_SIGNS))
         if host.is_off_bus(path):
             gpu = gpu.dead("it has fallen off the PCI bus")
-        if path and host.read(f"{path}/device"):
+        if path and (pci_id := host.read(f"{path}/device")):
             faults = gpu.faults + pci.bound_driver(host, path, label)[1]
-            gpu = gpu._replace(faults=faults, driver_link=f"{path}/driver")
+            gpu = gpu._replace(faults=faults, driver_link=f"{path}/driver", pci_id=pci_id)
     except OSError as error:
         faults = (*gpu.faults, unreadable(device_label(gpu.name, bdf), error))
         return gpu._replace(faults=faults, doubt=cannot_read(error))

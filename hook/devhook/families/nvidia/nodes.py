@@ -2,6 +2,7 @@
 
 import os
 
+from devhook.families.nvidia import OTHER_ROOTS
 from devhook.host import Host
 from devhook.host.nodes import character_major, read_node
 from devhook.linux.child import SYSTEM_DIRECTORIES
@@ -14,7 +15,7 @@ MAJOR = 195
 class Nodes:
     def __init__(self, host: Host, driver_root: str) -> None:
         self.host = host
-        self._roots = ("", driver_root.rstrip("/"))
+        self._roots = ("", *(OTHER_ROOTS if driver_root == "/" else [driver_root.rstrip("/")]))
 
     def made(
         self,

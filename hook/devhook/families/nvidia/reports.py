@@ -17,7 +17,7 @@ from devhook.model.device import Device
 from devhook.model.grant import Terms
 
 _GPU_FIELDS = ("Model", "GPU UUID", "Device Minor", "GPU Excluded", "Blacklisted")
-_DRIVER_FILES = ("nvidia", "libnv", "libcuda", "libvdpau_nvidia")
+_DRIVER_FILES = ("nvidia", "libnv", "libcuda", "libvdpau_nvidia", "libGLX_nvidia", "libEGL_nvidia", "libGLES")
 _LIBRARY_PATHS = "/etc/ld.so.conf.d"
 _GPU = {
     "index": COUNT,
@@ -77,7 +77,7 @@ def _scrub(host: Host, path: str, text: str) -> str:
 def _keeps_entry(host: Host, directory: str, name: str) -> bool:
     if directory.endswith(_LIBRARY_PATHS):
         return bool(_scrub(host, f"{directory}/{name}", host.read(f"{directory}/{name}")))
-    return directory.endswith("-linux-gnu/nvidia") or name.startswith(_DRIVER_FILES)
+    return directory.endswith(("-linux-gnu/nvidia", "/usr/lib/nvidia")) or name.startswith(_DRIVER_FILES)
 
 
 REPORTS = Reports(

@@ -1,12 +1,13 @@
 """Read the host's GPUs, and as much more as the request depends on. NVML is a last resort."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from devhook.errors import BadInput, Finding
 from devhook.families.defaults import has_unknown_keys
 from devhook.families.nvidia import NVIDIA, VARIABLE, support
-from devhook.families.nvidia.driver import Driver
+from devhook.families.nvidia.driver import driver_version, find_driver
 from devhook.families.nvidia.gpus import Gpu, as_devices, identified, read_gpus, read_idle
 from devhook.families.nvidia.nodes import Nodes
 from devhook.families.nvidia.request import OFF, accepted, gpu_mode, read_wishes, toolkit_serves
@@ -51,6 +52,8 @@ class GpuHost(NamedTuple):
     support: Edits = Edits()
     switches: Edits = Edits()
     drm: Mapping[str, Edits] = {}
+    # Empty if it cannot be read.
+    driver_version: str = ""
 
 
 def read(host: Host, terms: Terms) -> Scan:
@@ -73,6 +76,9 @@ def read(host: Host, terms: Terms) -> Scan:
     wants_idle = takes_all or terms.purpose != START or (selection and has_unknown_keys(selection, devices))
     if gpus and mode not in (OFF, DEFER) and terms.purpose != NAMES and (mode != OBSERVE or terms.holding):
         facts = _with_support(nodes, terms, limits, gpus, facts)
+    if gpus and mode != OFF and terms.purpose == START:
+        with suppress(OSError):  # Where files depend on it, the error has been noted with those.
+            facts = facts._replace(driver_version=driver_version(host))
     if selection and not gpus:
         facts = facts._replace(has_other_driver=any(map(host.stat, _OTHER_DRIVERS)))
     plain = {gpu.bdf for gpu in gpus if not gpu.serves_vgpus}
@@ -117,14 +123,14 @@ def is_nvml_key(key: Key) -> bool:
 
 
 def _with_nvml(host: Host, terms: Terms, gpus: list[Gpu], facts: GpuHost) -> tuple[list[Gpu], GpuHost]:
-    library = Driver(host, terms.settings["driver_root"]).library("libnvidia-ml")
+    library = find_driver(host, terms.settings["driver_root"]).library("libnvidia-ml")
 
     def question() -> Json:
         from devhook.families.nvidia import nvml
 
         if terms.purpose == METRICS:
-            return nvml.ask(library.source if library else "", nvml.readings, nvml.SCRAPE_TIME_LIMIT)
-        return nvml.ask(library.source if library else "", nvml.identities)
+            return nvml.ask(library, nvml.readings, nvml.SCRAPE_TIME_LIMIT)
+        return nvml.ask(library, nvml.identities)
 
     answer = host.ask("nvml", question)
     if "gpus" in answer:

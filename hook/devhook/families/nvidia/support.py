@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from devhook.errors import NOTE, REFUSE, Finding, cannot_read, shorten
-from devhook.families.nvidia import DRIVER_FILES, GPU_SET_UP, NVIDIA, driver
+from devhook.families.nvidia import GPU_SET_UP, NVIDIA
+from devhook.families.nvidia.driver import find_driver
+from devhook.families.nvidia.files import read_files
 from devhook.families.nvidia.gpus import Gpu
 from devhook.families.nvidia.nodes import MAJOR, Nodes
 from devhook.families.nvidia.request import IMEX_VARIABLE, Wishes
 from devhook.host import Host
 from devhook.host.nodes import character_major, read_node, sysfs_node, udev_remedy
-from devhook.model.checks import unreadable
-from devhook.model.device import HostFile, Node
+from devhook.model.checks import DRIVER_FILES, unreadable
+from devhook.model.device import Node
 from devhook.model.grant import INJECT, OBSERVE, Edits, Terms
 
 # Each variable that can be `enabled`, with its driver's name in /proc/devices and the way to load that.
@@ -33,8 +34,21 @@ def read_support(nodes: Nodes, terms: Terms, wishes: Wishes, mode: str) -> Edits
         found.append((f"NVIDIA_MIG_{role.upper()}_DEVICES", nodes.capability(f"mig/{role}")))
     files = Edits()
     if terms.settings["libraries"] and terms.settings["mode"] != "verify":
-        files = _read_files(driver.Driver(nodes.host, terms.settings["driver_root"]), wishes)
-    return Edits(tuple(found), files.files, (*wishes.findings, *files.findings, *_unchecked(terms)))
+        files = read_files(find_driver(nodes.host, terms.settings["driver_root"]), wishes)
+    video = _video_nodes(nodes, terms, wishes)
+    return Edits((*found, *video.nodes), files.files, (*wishes.findings, *files.findings, *video.findings))
+
+
+def _video_nodes(nodes: Nodes, terms: Terms, wishes: Wishes) -> Edits:
+    """The video libraries work through CUDA. A container that did not ask for that starts without it."""
+    if "video" not in wishes.capabilities or "compute" in wishes.capabilities:
+        return Edits()
+    uvm = [nodes.uvm("/dev/nvidia-uvm", 0), nodes.uvm("/dev/nvidia-uvm-tools", 1)]
+    lacking = [n for n in uvm if n.fault and not (n.made_by and n.absent and not terms.target.has_waited)]
+    return Edits(
+        tuple((NVIDIA.every_device, node._replace(optional=True)) for node in uvm if node not in lacking),
+        findings=tuple(DRIVER_FILES.finding(NVIDIA.every_device, n.fault, n.remedy) for n in lacking[:1]),
+    )
 
 
 def _control_nodes(nodes: Nodes, wishes: Wishes, mode: str) -> Iterator[Node]:
@@ -104,35 +118,3 @@ def read_drm(host: Host, gpu: Gpu, label: str) -> Edits:
         for n in names
     )
     return Edits(tuple((label, node) for node in found))
-
-
-def _read_files(installed: driver.Driver, wishes: Wishes) -> Edits:
-    files: list[HostFile] = []
-    findings = []
-    for capability in sorted(wishes.capabilities & driver.LIBRARIES.keys()):
-        main, *_ = stems = driver.LIBRARIES[capability]
-        libraries = [installed.library(stem) for stem in stems]
-        files += filter(
-            None, libraries + [installed.program(name) for name in driver.PROGRAMS.get(capability, ())]
-        )
-        if libraries[0] is None:
-            others = installed.other_versions(main)
-            found = f"is version {', '.join(others)}" if others else "is not installed on the host"
-            text = f"{main} {found}, and the loaded driver is {installed.version or 'of no known version'}"
-            text += "".join(f"; {cannot_read(error)}" for error in installed.errors[:3])
-            remedy = "install that driver's libraries, reboot after an upgrade, or set nvidia.driver_root"
-            level = REFUSE if capability == "compute" else ""
-            findings.append(DRIVER_FILES.finding(NVIDIA.every_device, text, remedy, level))
-    if unserved := sorted(wishes.capabilities - driver.LIBRARIES.keys()):
-        text = f"the libraries for {', '.join(unserved)} come only with NVIDIA's toolkit"
-        findings.append(DRIVER_FILES.finding(NVIDIA.every_device, text))
-    return Edits(files=tuple(files), findings=tuple(findings))
-
-
-def _unchecked(terms: Terms) -> Iterator[Finding]:
-    """Every CUDA image has such a variable, so this is no warning."""
-    constraints = sorted(name for name in terms.env if name.startswith("NVIDIA_REQUIRE_"))
-    if constraints and terms.env.get("NVIDIA_DISABLE_REQUIRE", "").lower() not in ("1", "t", "true"):
-        yield DRIVER_FILES.finding(
-            shorten(", ".join(constraints)), "only NVIDIA's toolkit checks this", level=NOTE
-        )

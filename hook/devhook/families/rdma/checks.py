@@ -103,8 +103,8 @@ def _providers(grant: Grant) -> dict[str, Device]:
     }
 
 
-def read_image(image: Image, grant: Grant) -> Verbs:
-    return read_verbs(image, _providers(grant))
+def read_image(image: Image, grant: Grant) -> Verbs | None:
+    return read_verbs(image, _providers(grant)) if grant.terms.target.image_is_complete else None
 
 
 def verbs_provider(grant: Grant) -> Iterator[Finding]:

@@ -1,0 +1,158 @@
+"""The driver's files, put wherever programs look for them. Nothing of the image's is run."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from devhook.container.access import Container
+from devhook.container.holder import HOLDER, Holder, held_name
+from devhook.container.libraries import libc_directory, libc_directory_32, rival_paths, role_of
+from devhook.container.loader_cache import add_to_cache
+from devhook.errors import REFUSE, WARN, explain
+from devhook.linux.rooted import Place, Root, make_mount_point, same_mount
+from devhook.model.device import LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, SHARED, HostFile
+
+
+def add_files(root: Root, files: list[HostFile], container: Container) -> list[str]:
+    """Returns what went wrong with those that the container can start without."""
+    return _Provider(root, container).provide(files)
+
+
+class _Provider:
+    def __init__(self, root: Root, container: Container) -> None:
+        self.root, self.container = root, container
+        self.holder = Holder(root, container.mount_label)
+        self.lacks: list[str] = []
+
+    def provide(self, files: list[HostFile]) -> list[str]:
+        glibc = libc_directory(self.root)
+        # musl searches /usr/lib. An image with no 32-bit libc has no use for 32-bit libraries.
+        directories = {LIBRARY: glibc or "/usr/lib", PROGRAM: "/usr/bin"}
+        if any(file.role == LIBRARY_32 for file in files):
+            directories[LIBRARY_32] = libc_directory_32(self.root)
+        files = [file for file in files if directories.get(file.role) != ""]
+        files = [file for file in files if self._attempt(file.level, partial(self.holder.add, file))]
+        libraries = [file for file in files if file.role in (LIBRARY, LIBRARY_32)]
+        self._cover_rivals(libraries)
+        cached = []
+        for file in files:
+            if file.role not in directories:
+                self._attempt(file.level, partial(self._place_file, file))
+                continue
+            for name in file.names:
+                path = f"{directories[file.role]}/{name}"
+                is_placed = self._attempt(file.level, partial(self._place_library, file, name, path))
+                if is_placed and file.role != PROGRAM and _ldconfig_lists(file, name):
+                    cached.append((path, file.role == LIBRARY_32))
+        if glibc and cached:
+            self._attempt(
+                WARN, partial(add_to_cache, self.root, self.holder, cached), "list the driver in ld.so.cache"
+            )
+        self.holder.seal()
+        return list(dict.fromkeys(self.lacks))
+
+    def _attempt(
+        self, level: str, work: Callable[[], None], aim: str = "put in a file of the driver's"
+    ) -> bool:
+        try:
+            work()
+        except OSError as error:
+            if level == REFUSE:
+                raise
+            if level == WARN:
+                self.lacks.append(f"cannot {aim}: {explain(error)}")
+            return False
+        return True
+
+    def _cover_rivals(self, libraries: list[HostFile]) -> None:
+        """Such as a stub for linking, or compat libraries that would not work here."""
+        by_name: dict[str, list[HostFile]] = {}
+        for file in libraries:
+            for name in file.names:
+                by_name.setdefault(name, []).append(file)
+
+        def cover(path: str) -> None:
+            if rival := self.root.find(path):
+                with rival:
+                    role = role_of(rival) or LIBRARY
+                    for file in by_name[path.rpartition("/")[2]]:
+                        if file.role == role:
+                            self._cover(rival, file)
+
+        for path in list(
+            rival_paths(self.root, {name for name in by_name if "/" not in name}, self.container)
+        ):
+            self._attempt(WARN, partial(cover, path), "cover a wrong copy that the loader will pick")
+
+    def _place_library(self, file: HostFile, name: str, path: str) -> None:
+        if existing := self.root.find(path):
+            with existing:
+                self._cover(existing, file)
+        else:
+            self._link(file, name, path, on_root_only=True)
+
+    def _place_file(self, file: HostFile) -> None:
+        is_directory = stat.S_ISDIR(self.holder.stat(held_name(file)).st_mode)
+        if is_directory and file.role == SHARED:
+            # A dangling link would stop the next container from making this directory.
+            above, _, name = file.names[0].rpartition("/")
+            with self._writable(above, on_root_only=False) as directory:
+                with suppress(FileExistsError):
+                    make_mount_point(directory.fd, name, is_directory=True)
+                self.holder.mount_over(held_name(file), directory, name, read_only=False)
+            return
+        present = [path for path in file.names if self.root.stat(path)]
+        for path in () if is_directory else present:
+            with self.root.open(path) as existing:
+                self._cover(existing, file)
+        if not present and file.role != REPLACEMENT:
+            self._link(file, file.names[0], file.names[0], on_root_only=False)
+
+    def _cover(self, found: Place, file: HostFile) -> None:
+        """The image's own copy is for some other driver. It is covered, and left unchanged."""
+        ours, theirs = self.holder.stat(held_name(file)), os.fstat(found.fd)
+        if os.path.samestat(ours, theirs):
+            return
+        if stat.S_ISDIR(theirs.st_mode):
+            raise OSError(errno.EEXIST, "the image has something here that is not a file", found.path)
+        if found.name.partition(".so")[0] == found.path.rpartition("/")[2].partition(".so")[0]:
+            self.holder.cover(held_name(file), found)
+            return
+        # A link to something else, such as /bin/true, which has other uses. Only the link is covered.
+        above, _, name = found.path.rpartition("/")
+        with self.root.open(above) as directory:
+            self.holder.mount_over(held_name(file), directory, name)
+
+    def _link(self, file: HostFile, name: str, path: str, on_root_only: bool) -> None:
+        above, _, entry = path.rpartition("/")
+        with self._writable(above, on_root_only) as directory:
+            try:
+                os.symlink(f"{HOLDER}/{held_name(file, name)}", entry, dir_fd=directory.fd)
+            except FileExistsError:
+                # The image's dangling link, or that of a start which shares this root.
+                self.holder.mount_over(held_name(file), directory, entry)
+
+    def _writable(self, path: str, on_root_only: bool) -> Place:
+        """A directory, made if need be, that is on the container's own root or on a tmpfs of its own."""
+        nearest = path
+        while not (above := self.root.find(nearest)):
+            nearest = nearest.rpartition("/")[0]
+        with above:
+            own_tmpfs = not on_root_only and os.fstat(above.fd).st_dev in self.container.private_tmpfs
+            mount = above.fd if own_tmpfs else self.root.fd
+            if not stat.S_ISDIR(os.fstat(above.fd).st_mode):
+                raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), nearest)
+            directory = self.root.open(path, create_on=mount) if same_mount(above.fd, mount) else None
+            if directory and same_mount(directory.fd, mount):
+                return directory
+        if directory:
+            directory.back_to(1)
+        raise OSError(errno.EXDEV, "it is on a volume, which devhook does not write to", path)
+
+
+def _ldconfig_lists(file: HostFile, name: str) -> bool:
+    """It goes by SONAME, and so leaves out the name that ends in the version, if a library has another."""
+    return "/" not in name and (name != file.names[0] or len(file.names) == 1 or name.count(".") < 3)

@@ -1,0 +1,102 @@
+"""CUDA forward compatibility: an image's newer libcuda, which works on some older drivers and some GPUs."""
+
+import json
+from contextlib import suppress
+from typing import NamedTuple
+
+from devhook.families.nvidia.capabilities import LIBRARIES
+from devhook.families.nvidia.versions import Version, brands_of, cuda_of, parse_version
+from devhook.linux.image import Image, TooMuchWork
+from devhook.model import Json
+from devhook.model.device import LIBRARY, HostFile
+from devhook.model.grant import Grant
+
+# The second is where NVIDIA's framework images keep them.
+_DIRECTORIES = ("/usr/local/cuda/compat", "/usr/local/cuda/compat/lib.real")
+_NOTE_OWNER = b"NVIDIA Corporation\0"
+# What NVML calls GeForce and Titan, which forward compatibility never serves.
+_CONSUMER_BRANDS = {5, 6, 15, 16}
+
+
+class Compat(NamedTuple):
+    """A grant's `image`. With no libraries that the host can use, only the last has anything in it."""
+
+    files: tuple[HostFile, ...] = ()
+    cuda: Version = ()
+    why_not: str = ""
+
+
+def read_compat(image: Image, grant: Grant) -> Compat:
+    why_not = ""
+    with suppress(TooMuchWork):
+        loaders = image.library("libcuda.so.1").rpartition("/")[0]
+        for directory in dict.fromkeys(filter(None, (*_DIRECTORIES, loaders))):
+            compat = _read_directory(image, directory, grant)
+            if compat.files:
+                return compat
+            why_not = why_not or compat.why_not
+    return Compat(why_not=why_not)
+
+
+def _read_directory(image: Image, directory: str, grant: Grant) -> Compat:
+    names = [name for name in image.entries(directory) if name.partition(".so")[0] in LIBRARIES["compute"]]
+    versions = (parse_version(name.removeprefix("libcuda.so.")) for name in names)
+    found = [(name, version) for name, version in zip(names, versions, strict=True) if len(version) > 1]
+    found = [(name, version) for name, version in found if image.is_library(f"{directory}/{name}")]
+    driver = parse_version(grant.scan.facts.driver_version)
+    if len(found) != 1 or not driver or found[0][1] <= driver:
+        return Compat()
+    ((name, version),) = found
+    note = _note(image.notes(f"{directory}/{name}"))
+    if not note and ("compat" not in directory or version[0] == driver[0]):
+        return Compat()  # Some other driver's own library.
+    if note and driver[0] not in note.get("driver", ()):
+        return Compat(why_not=f"its compat libraries do not support driver {driver[0]}")
+    for gpu in (device.facts for device in grant.held if device.facts):
+        numbers = brands_of(gpu.model)[1]
+        if numbers <= _CONSUMER_BRANDS or numbers.isdisjoint(note.get("device", numbers)):
+            return Compat(why_not=f"its compat libraries do not work on a {gpu.model}")
+    files = [
+        HostFile(f"{directory}/{each}", (each,), in_image=True)
+        for each in names
+        if image.is_library(f"{directory}/{each}")
+    ]
+    # Programs ask for these two, whether or not the directory has links by those names.
+    files += [
+        HostFile(f"{directory}/{name}", (alias,), in_image=True)
+        for alias in ("libcuda.so.1", "libcuda.so")
+        if alias not in names
+    ]
+    return Compat(tuple(files), parse_version(str(note.get("cuda version", ""))) or cuda_of(version))
+
+
+def _note(notes: bytes) -> Json:
+    """Its JSON, with the keys in lower case, and only the members that have the right type."""
+    text = notes.partition(_NOTE_OWNER)[2].lstrip(b"\0").partition(b"\0")[0]
+    with suppress(ValueError, AttributeError, RecursionError):
+        members = {key.lower(): value for key, value in json.loads(text).items()}
+        lists = {
+            key: [n for n in value if type(n) is int]
+            for key, value in members.items()
+            if isinstance(value, list)
+        }
+        return {"cuda version": str(members.get("cuda version")), **lists}
+    return {}
+
+
+def with_compat(grant: Grant) -> tuple[HostFile, ...]:
+    """The whole set takes the host's place, so that libcuda stays with its own compilers."""
+    compat: Compat = grant.image
+    if not compat.files or not any(
+        file.role == LIBRARY and "libcuda.so.1" in file.names for file in grant.files
+    ):
+        return grant.files
+    taken = {name for file in compat.files for name in file.names}
+    # The host's keep the names that end in its version, which its other libraries ask for.
+    hosts = (
+        file._replace(names=tuple(name for name in file.names if name not in taken))
+        if file.role == LIBRARY
+        else file
+        for file in grant.files
+    )
+    return (*compat.files, *(file for file in hosts if file.names))

@@ -1,0 +1,148 @@
+"""Read which of the driver's files a container gets, and what a capability lacks."""
+
+import json
+import re
+import stat
+from collections.abc import Iterator
+
+from devhook.errors import IGNORE, NOTE, REFUSE, WARN, Finding, cannot_read
+from devhook.families.nvidia import NVIDIA
+from devhook.families.nvidia.capabilities import (
+    ALIASES,
+    BRINGS,
+    EGL_PLATFORMS,
+    LIBRARIES,
+    MPS_DIRECTORY,
+    OWN_VERSION,
+    PROGRAMS,
+    SOCKETS,
+)
+from devhook.families.nvidia.driver import Driver
+from devhook.families.nvidia.nodes import PROC
+from devhook.families.nvidia.request import Wishes
+from devhook.linux.loader_formats import MACHINE
+from devhook.model.checks import DRIVER_FILES
+from devhook.model.device import FILE, LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, SHARED, HostFile
+from devhook.model.grant import Edits
+
+# A container that asks for one of these is refused if a library of its cannot be put in.
+_STRICT = ("compute", "utility", "video")
+
+
+def read_files(driver: Driver, wishes: Wishes) -> Edits:
+    asked = wishes.capabilities
+    wanted = [name for name in LIBRARIES if name in asked or any(BRINGS.get(each) == name for each in asked)]
+    libraries: dict[str, HostFile] = {}
+    for capability in wanted:
+        level = REFUSE if capability in asked and capability in _STRICT else WARN
+        libraries = {**dict(_libraries(driver, capability, LIBRARY, level)), **libraries}
+    libraries_32: dict[str, HostFile] = {}
+    for capability in wanted if "compat32" in asked else ():
+        libraries_32.update(_libraries(driver, capability, LIBRARY_32, WARN))
+    names = (name for capability in sorted(asked) for name in PROGRAMS.get(capability, ()))
+    programs = {name: HostFile(path, (name,), PROGRAM) for name in names if (path := driver.program(name))}
+    files = (
+        *sorted(libraries.values(), key=lambda file: not file.names[0].startswith("libcuda.")),
+        *libraries_32.values(),
+        *programs.values(),
+        *_loader_files(driver, libraries),
+        *_services(driver, asked),
+        *_data(driver, wanted),
+    )
+    findings = list(_lacking_libraries(driver, wishes, wanted, libraries))
+    if "libnvidia-ml" in libraries and "nvidia-smi" not in programs:
+        findings.append(_lack(wishes, "utility", "nvidia-smi is not installed on the host", "install it"))
+    if "compat32" in asked and not libraries_32:
+        findings.append(
+            _lack(wishes, "compat32", "the host has none of its 32-bit libraries", "install them")
+        )
+    return Edits(files=files, findings=tuple(findings))
+
+
+def _libraries(driver: Driver, capability: str, role: str, level: str) -> Iterator[tuple[str, HostFile]]:
+    for stem, number in LIBRARIES[capability].items():
+        suffix = number if stem.startswith(OWN_VERSION) else driver.version
+        if source := driver.library(stem, suffix, role == LIBRARY_32):
+            names = (f"{stem}.so.{suffix}", number and f"{stem}.so.{number}", ALIASES.get(stem))
+            yield stem, HostFile(source, tuple(dict.fromkeys(filter(None, names))), role, level)
+
+
+def _lacking_libraries(
+    driver: Driver, wishes: Wishes, wanted: list[str], libraries: dict[str, HostFile]
+) -> Iterator[Finding]:
+    for capability in wanted:
+        if (main := next(iter(LIBRARIES[capability]))) not in libraries:
+            others = driver.other_versions(main)
+            found = f"is version {', '.join(others)}" if others else "is not installed on the host"
+            text = f"{main} {found}, and the loaded driver is {driver.version or 'of no known version'}"
+            text += "".join(f"; {cannot_read(error)}" for error in driver.errors[:3])
+            remedy = "install that driver's libraries, reboot after an upgrade, or set nvidia.driver_root"
+            yield _lack(wishes, capability, text, remedy)
+
+
+def _lack(wishes: Wishes, capability: str, text: str, remedy: str) -> Finding:
+    level = ""
+    if capability == "compute" and capability in wishes.capabilities:
+        level = REFUSE
+    elif "all" in wishes.written and capability != "utility":
+        level = NOTE  # A headless host has no graphics libraries, and `all` means all that there is.
+    return DRIVER_FILES.finding(NVIDIA.every_device, f"for {capability}, {text}", remedy, level)
+
+
+def _loader_files(driver: Driver, libraries: dict[str, HostFile]) -> Iterator[HostFile]:
+    """They are written anew, because a host's may name a library by a path that the image does not have."""
+
+    def icd(library: str, *paths: str, **more: str) -> HostFile:
+        text = json.dumps({"file_format_version": "1.0.0", "ICD": {"library_path": library, **more}})
+        return HostFile("", paths, FILE, WARN, f"{text}\n")
+
+    if "libnvidia-opencl" in libraries:
+        yield HostFile("", ("/etc/OpenCL/vendors/nvidia.icd",), FILE, WARN, "libnvidia-opencl.so.1\n")
+    if "libEGL_nvidia" in libraries:
+        yield icd(
+            "libEGL_nvidia.so.0",
+            *(f"{top}/glvnd/egl_vendor.d/10_nvidia.json" for top in ("/usr/share", "/etc")),
+        )
+    for stem in sorted(EGL_PLATFORMS.keys() & libraries.keys()):
+        yield icd(f"{stem}.so.1", f"/usr/share/egl/egl_external_platform.d/{EGL_PLATFORMS[stem]}.json")
+    if "libGLX_nvidia" in libraries:
+        tops, names = ("/etc", "/usr/share"), ("nvidia_icd.json", f"nvidia_icd.{MACHINE}.json")
+        paths = [f"{top}/vulkan/icd.d/{name}" for top in tops for name in names]
+        hosts = driver.find([*paths, *(f"{top}/nvidia_icd.json" for top in driver.flavours("/usr/lib"))])
+        version = re.search(r'"api_version"\s*:\s*"([\d.]+)"', driver.host.read(hosts) if hosts else "")
+        yield icd("libGLX_nvidia.so.0", *paths, api_version=version[1] if version else "1.3.0")
+        paths = [f"{top}/vulkan/implicit_layer.d/nvidia_layers.json" for top in tops]
+        if layers := driver.find(paths):
+            yield HostFile(layers, tuple(paths), FILE, WARN)
+    if "libnvidia-egl-gbm" in libraries and (allocator := libraries.get("libnvidia-allocator")):
+        yield HostFile(allocator.source, ("gbm/nvidia-drm_gbm.so",), LIBRARY, WARN)
+
+
+def _services(driver: Driver, asked: frozenset[str]) -> Iterator[HostFile]:
+    """Other users can write where these are, so a link there is never followed."""
+    host = driver.host
+    for name in SOCKETS if "utility" in asked else ():
+        paths = dict.fromkeys(
+            f"{root}{top}/{name}" for root in ("", driver.root) for top in ("/run", "/var/run")
+        )
+        sockets = (path for path in paths if driver.aside(host.stat, path) and not host.readlink(path))
+        if source := next(sockets, ""):
+            yield HostFile(source, (f"/var/run/{name}",), SHARED, IGNORE)
+    found = driver.aside(host.stat, MPS_DIRECTORY) if "compute" in asked else None
+    if found and stat.S_ISDIR(found[0]) and not host.readlink(MPS_DIRECTORY):
+        yield HostFile(MPS_DIRECTORY, (MPS_DIRECTORY,), SHARED, IGNORE)
+
+
+def _data(driver: Driver, wanted: list[str]) -> Iterator[HostFile]:
+    firmware = f"firmware/nvidia/{driver.version}"
+    if driver.version and (
+        source := driver.find((f"{top}/{firmware}" for top in ("/lib", "")), (stat.S_IFDIR,))
+    ):
+        yield HostFile(source, (f"/lib/{firmware}",), FILE, IGNORE)
+    if "graphics" in wanted and (source := driver.find(["/usr/share/nvidia/nvoptix.bin"])):
+        yield HostFile(source, ("/usr/share/nvidia/nvoptix.bin",), FILE, WARN)
+    # Left as it is, the libraries would make nodes for the GPUs that the container does not get.
+    params = f"{PROC}/params"
+    if "ModifyDeviceFiles: 1" in (text := driver.aside(driver.host.read, params) or ""):
+        text = text.replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0")
+        yield HostFile(params, (params,), REPLACEMENT, WARN, f"{text}\n")

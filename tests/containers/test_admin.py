@@ -292,3 +292,13 @@ def test_watch_keeps_cdi_specs_fresh(machine):
         watcher.terminate()
 
     assert names() == ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3", "mlx5_5", "all"]
+
+
+def test_doctor_notices_a_guard_of_an_older_version(machine):
+    machine.devhook("install", "podman", check=True)
+    guard = machine.path("/usr/local/libexec/devhook/oci-hook")
+    assert "older version" not in machine.devhook("doctor", "--engine=podman").stdout
+
+    guard.write_text(guard.read_text().replace(" -e /dev/infiniband", ""))
+
+    assert "is an older version's" in machine.devhook("doctor", "--engine=podman", check=True).stdout

@@ -7,11 +7,13 @@ import re
 
 import pytest
 
+from devhook.families import all_checks
 from devhook.samples import VGPU_UUIDS, gpu_node
 from tests.support.driver import install_libraries, nvml_reports
 from tests.support.machine import SimulatedMachine
 from tests.support.oci import Bundle
 
+ADJUSTABLE = {check.id for check in all_checks() if check.adjustable}
 VARIABLES = {"rdma": "RDMA", "gpu": "NVIDIA", "mdev": "VFIO", "vfio": "VFIO"}
 POLICY_LINES = [
     *(f'deny = ["{name}"]' for name in ("mlx5_0", "nvidia1", "0000:05:00.0", "0000:60:00.0")),
@@ -97,7 +99,9 @@ def test_commands_and_a_real_start_agree_on_every_device(seed):
         assert causes(device["faults"]) <= causes(plan["problems"])
         assert all(problem["problem"] in start.stderr for problem in plan["problems"])
         assert healthy.get(device["name"]) == {"ok": 1, "broken": 0}.get(device["status"])
-        assert (device["name"] in in_cdi) == (is_ok and device["kind"] != "gpu")
+        # A spec has a device that only an adjustable check refuses, and its hook then runs that check.
+        is_whole = all(fault["check"] in ADJUSTABLE for fault in device["faults"])
+        assert (device["name"] in in_cdi) == (is_whole and device["kind"] != "gpu")
         if is_ok:
             warned = set(re.findall(r"\[([a-z-]+)\]$", start.stderr, re.MULTILINE)) - {"verbs-provider"}
             assert warned == {warning["check"] for warning in device["warnings"]}

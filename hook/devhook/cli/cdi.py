@@ -23,7 +23,7 @@ from devhook.model.device import Node
 from devhook.model.target import Target
 from devhook.oci.spec_entries import device_entry, hook_entry
 from devhook.plan import make_plan
-from devhook.plan.survey import OK, Survey, survey_host
+from devhook.plan.survey import Survey, survey_host
 from devhook.policy import Policy
 from devhook.request import Request
 
@@ -93,10 +93,12 @@ def _entries(
         device = verdict.device
         if verdict.grant.family != family.name or not verdict.in_service:
             continue
-        problems += [finding for finding in verdict.findings if finding.level == REFUSE]
+        # A check's result, such as a port's state, can change with no event. So that is left to the hook.
+        faults = [finding for finding in verdict.grant.findings if finding.level == REFUSE]
+        problems += faults
         if not _NAME.fullmatch(device.name):
             problems.append(SET_UP.finding(device.label, "CDI does not allow this name", "rename the device"))
-        elif verdict.status == OK:
+        elif not faults:
             whole[device.name] = [node for _, node in verdict.grant.nodes.values()]
     entries = [_entry(name, nodes, f"{family.name}={name}") for name, nodes in whole.items()]
     members, request = list(whole), ",".join(whole)

@@ -10,7 +10,7 @@ from devhook.errors import REFUSE, WARN, BadInput, Finding
 from devhook.formats.documents import load_json
 from devhook.formats.schema import TEXT, array, whole
 from devhook.install.engines import ENGINES, OCI_ENGINES, enroot_hooks, is_installed
-from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, command_of
+from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, command_of, looks_for_every_family
 from devhook.install.stock_hooks import active_rivals
 from devhook.linux.files import read_attribute
 from devhook.linux.process import is_host_root
@@ -34,6 +34,9 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
         faults = list(wiring_faults(engine))
         findings += [SET_UP.finding(engine, fault, f"devhook install {engine}") for fault in faults]
         wired += [] if faults else [engine]
+        if not faults and not looks_for_every_family(read_attribute(guard := guard_in_use(engine))):
+            text = f"{guard} is an older version's, and skips containers that hold a device but ask for none"
+            findings.append(SET_UP.finding(engine, text, f"devhook install {engine}", WARN))
         if engine != "crio" and is_policy_closed():
             # A site may run podman only as root.
             level = REFUSE if engine == "enroot" else WARN

@@ -32,6 +32,10 @@ def for_registry(script: str) -> str:
     return re.sub(r'(?<=if \[ -z ")[^"]*', "".join(f"${{{name}-}}" for name in variables()), script)
 
 
+def looks_for_every_family(script: str) -> bool:
+    return all(prefix in script for prefix in node_prefixes())
+
+
 def guard_script(name: str) -> str:
     return for_registry(shipped(name)).replace(_PACKAGED_PROGRAM, shlex.join(own_command()))
 

@@ -1,0 +1,58 @@
+"""What is tried on the GPU. Each step returns what it saw."""
+
+from .outcomes import require
+from .power import power
+from .rig import python
+
+NOBODY = 65534
+ABSENT_GPU = "GPU-00000000-0000-0000-0000-000000000000"
+# A first compilation is slow, and so is reading PyTorch from a cold disk.
+TORCH_SECONDS = 240
+
+
+def nvidia_smi(rig, uid=0):
+    shown = rig.output(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], rig.gpu, uid)
+    require(shown.split() == [rig.gpu], f"it should show only {rig.gpu}\n{shown}")
+    return "it shows the GPU that was asked for, and no other"
+
+
+def kernel(rig):
+    return rig.output(python("kernel", "cubin"), rig.gpu)
+
+
+def ptx_jit(rig):
+    return rig.output(python("kernel", "ptx"), rig.gpu)
+
+
+def non_root(rig):
+    nvidia_smi(rig, NOBODY)
+    return rig.output(python("kernel", "ptx"), rig.gpu, NOBODY)
+
+
+def refusal(rig):
+    with rig.start(["echo", "started"], f"{rig.gpu},{ABSENT_GPU}") as container:
+        status = container.wait(60)
+    require(status != 0 and not container.read("stdout"), "it started with one of its two GPUs")
+    reason = container.read("stderr")
+    require("devhook: " in reason and ABSENT_GPU in reason, f"it failed for another reason\n{reason}")
+    return "a container that also asks for an absent GPU does not start, and is told why"
+
+
+def torch_compile(rig):
+    return rig.output(python("pytorch", "compile"), rig.gpu, seconds=TORCH_SECONDS)
+
+
+def nccl(rig):
+    return rig.output(python("pytorch", "nccl"), ",".join(rig.gpus[:2]), seconds=TORCH_SECONDS)
+
+
+STEPS = {
+    "nvidia-smi": nvidia_smi,
+    "kernel": kernel,
+    "ptx-jit": ptx_jit,
+    "non-root": non_root,
+    "refusal": refusal,
+    "power": power,
+    "torch-compile": torch_compile,
+    "nccl": nccl,
+}

@@ -47,6 +47,7 @@ def outcomes(done):
 def machine(simulate):
     need("runc")
     host = SimulatedHost()
+    host.nvidia_driver()
     uuid = host.gpu(BDF)
     machine = simulate(host)
     install_library(machine, "libcuda", "libcuda-churn.c")

@@ -34,7 +34,8 @@ def refusal(rig):
         status = container.wait(60)
     require(status != 0 and not container.read("stdout"), "it started with one of its two GPUs")
     reason = container.read("stderr")
-    require("devhook: " in reason and ABSENT_GPU in reason, f"it failed for another reason\n{reason}")
+    is_named = "devhook: refusing" in reason and ABSENT_GPU.lower() in reason.lower()
+    require(is_named, f"it failed for another reason\n{reason}")
     return "a container that also asks for an absent GPU does not start, and is told why"
 
 

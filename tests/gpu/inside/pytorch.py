@@ -12,12 +12,12 @@ def skip(reason):
     sys.exit(77)
 
 
-if not find_spec("torch"):
+if find_spec("torch"):
+    import torch
+    import torch.distributed
+    import torch.multiprocessing
+else:
     skip(f"{sys.executable} has no PyTorch")
-
-import torch
-import torch.distributed
-import torch.multiprocessing
 
 
 def compiled():

@@ -1,5 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1, for the real Python binding to load. It answers from a file of lines:
  *   gpu BUS_ID UUID MILLIWATTS     mig UUID GI CI     process PID BYTES SM_PERCENT     mig-mode     lost     hang
+ *   fabric STATE STATUS
  * All but hang belong to the gpu before them. */
 #include <stdio.h>
 #include <string.h>
@@ -11,9 +12,10 @@ enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL, NOT_LOADED = 9, LOST = 1
 struct process { unsigned pid; unsigned long long bytes; unsigned gi, ci; };
 struct sample { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; };
 struct pci { char legacy[16]; unsigned numbers[5]; char bus_id[32]; };
+struct fabric { unsigned char cluster[16]; unsigned status, clique; unsigned char state; };
 struct device {
     char bus_id[32], uuid[96];
-    unsigned milliwatts, gi, ci, lost, mig_mode, mig_count, process_count, sm[MAX];
+    unsigned milliwatts, gi, ci, lost, mig_mode, fabric_state, fabric_status, mig_count, process_count, sm[MAX];
     struct process processes[MAX];
     struct device *migs;
 };
@@ -40,6 +42,8 @@ int nvmlInitWithFlags(unsigned flags)
         } else if (!strcmp(word, "process")) {
             unsigned n = gpu->process_count++;
             fields = fscanf(file, "%u %llu %u", &gpu->processes[n].pid, &gpu->processes[n].bytes, &gpu->sm[n]);
+        } else if (!strcmp(word, "fabric")) {
+            fields = fscanf(file, "%u %u", &gpu->fabric_state, &gpu->fabric_status);
         } else if (!strcmp(word, "mig-mode")) {
             gpu->mig_mode = 1;
         } else if (!strcmp(word, "lost")) {
@@ -61,6 +65,12 @@ int nvmlDeviceGetMaxMigDeviceCount(struct device *d, unsigned *count) { *count =
 int nvmlDeviceGetGpuInstanceId(struct device *d, unsigned *id) { *id = d->gi; return OK; }
 int nvmlDeviceGetComputeInstanceId(struct device *d, unsigned *id) { *id = d->ci; return OK; }
 int nvmlDeviceGetGraphicsRunningProcesses_v3(struct device *d, unsigned *count, void *out) { *count = 0; return OK; }
+
+int nvmlDeviceGetGpuFabricInfo(struct device *d, struct fabric *info)
+{
+    *info = (struct fabric){.status = d->fabric_status, .state = d->fabric_state};
+    return d->fabric_state ? OK : NOT_SUPPORTED;
+}
 
 int nvmlDeviceGetMigMode(struct device *d, unsigned *current, unsigned *pending)
 {

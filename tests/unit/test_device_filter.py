@@ -53,7 +53,17 @@ def test_blinded_program_that_uses_the_spare_register_is_refused():
         reloadable(struct.pack("=BBhi", 0xBF, 11 << 4 | 9, 0, 0))
 
 
-@pytest.mark.parametrize(("machine", "number"), [("x86_64", 321), ("aarch64", 280), ("s390x", None)])
+def test_zero_extending_moves_of_ppc64le_become_plain_moves():
+    def program(immediate):
+        rows = (0x61, 1 << 4 | 2, 0, 0), (0xBC, 2 << 4 | 2, 0, immediate), (0xB4, 0, 0, 1), (0x95, 0, 0, 0)
+        return b"".join(struct.pack("=BBhi", *row) for row in rows)
+
+    assert reloadable(program(1)) == program(0)
+
+
+@pytest.mark.parametrize(
+    ("machine", "number"), [("x86_64", 321), ("aarch64", 280), ("ppc64le", 361), ("s390x", None)]
+)
 def test_each_architecture_calls_its_own_number(monkeypatch, machine, number):
     calls = []
     monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "", "", "", machine)))

@@ -1,0 +1,143 @@
+"""Containers that hold a device and set no variable, or `void`: checked and recorded, and rarely refused."""
+
+import os
+
+import pytest
+
+from devhook.samples import VGPU_UUIDS, gpu_node, six_adapters, vgpu
+from tests.support import hosts
+from tests.support.cases import QUIET_POLICY
+from tests.support.machine import PROGRAM, USER
+from tests.support.oci import Bundle, refusal, usable
+from tests.support.routes import first_line, limit_memlock, plugin_nodes, warned, warnings, with_verbs
+
+GPU_NODES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+both_routes = pytest.mark.parametrize("wrapped", [False, True], ids=["hook", "wrapper"])
+
+
+def holding(machine, *paths, wrapped=False, **env):
+    bundle = Bundle(machine, **env).grant(*paths)
+    return bundle.through_wrapper() if wrapped else bundle
+
+
+def listed(machine, **who):
+    containers = machine.json("ps", **who)["containers"]
+    return [(each["id"], [device["name"] for device in each["devices"]]) for each in containers]
+
+
+@both_routes
+@pytest.mark.parametrize("env", [{}, {"MELLANOX_VISIBLE_DEVICES": "void"}], ids=["unset", "void"])
+def test_plugin_that_gives_no_rdma_cm_is_warned_of_and_listed(machine, wrapped, env):
+    bundle = with_verbs(holding(machine, "/dev/infiniband/uverbs0", wrapped=wrapped, **env)).in_pod()
+
+    (warning,) = warnings(bundle.run())
+    assert "rdma_cm is missing" in warning and warning.endswith("[granted-by-others]")
+    bundle.start()
+    assert listed(machine) == [(bundle.name, ["mlx5_0"])]
+
+
+@both_routes
+def test_cdi_spec_with_a_stale_uvm_major_warns_or_refuses_by_policy(simulate, wrapped):
+    machine = simulate(gpu_node())
+    bundle = holding(machine, *GPU_NODES, wrapped=wrapped, NVIDIA_VISIBLE_DEVICES="void")
+    assert warned(bundle.run()) == []
+    bundle.linux["devices"][2]["major"] = bundle.linux["resources"]["devices"][3]["major"] = 499
+
+    (warning,) = warnings(bundle.run())
+    assert "nvidia-uvm is stale" in warning and warning.endswith("[granted-by-others]")
+    machine.set_policy('checks.granted-by-others = "refuse"')
+    assert first_line(bundle.run()).endswith("(nvidia-uvm is stale)")
+    machine.set_policy('checks.granted-by-others = "ignore"')
+    assert warned(bundle.run()) == []
+
+
+def test_vgpu_without_the_vfio_control_node_warns(simulate):
+    machine = simulate(vgpu())
+    bundle = holding(machine, "/dev/vfio/70").in_pod()
+
+    assert warned(bundle.run()) == ["granted-by-others"]
+    bundle.start()
+    assert listed(machine) == [(bundle.name, [VGPU_UUIDS[0]])]
+
+
+@pytest.mark.parametrize(("bdf", "expected"), [("0000:82:00.0", []), ("0000:82:00.1", ["granted-by-others"])])
+def test_plugins_variable_must_name_the_device_that_it_gave(machine, bdf, expected):
+    bundle = with_verbs(holding(machine, *plugin_nodes(4), PCIDEVICE_NVIDIA_COM_RDMA=bdf)).in_pod()
+
+    assert warned(bundle.run()) == expected
+
+
+@both_routes
+def test_only_the_checks_table_refuses_a_container_with_no_variable(simulate, wrapped):
+    machine = simulate(hosts.unplug(six_adapters(), "mlx5_4"))
+    bundle = limit_memlock(with_verbs(holding(machine, *plugin_nodes(4), wrapped=wrapped)))
+    strict = 'deny = ["mlx5_4"]\n[rdma]\nport_down = "refuse"\nlow_memlock = "refuse"\numad = "required"\n'
+
+    machine.set_policy(strict + "[expect]\nrdma = 9\n")
+    assert set(warned(bundle.run())) == {"granted-by-others", "memlock", "port-down"}
+    for broken in ("[rdma", 'checks.port-down = "refuse"\nunknown = 1'):
+        machine.set_policy(broken)
+        assert warned(bundle.run()) == ["memlock", "port-down"]
+    machine.set_policy('checks.port-down = "refuse"')
+    assert "no active port" in first_line(bundle.run())
+
+
+@both_routes
+@pytest.mark.parametrize("path", ["/sys/class/infiniband_verbs/uverbs4/dev", "/sys/class/infiniband"])
+def test_unreadable_host_does_not_refuse_a_container_with_no_variable(machine, wrapped, path):
+    bundle = with_verbs(holding(machine, *plugin_nodes(4), wrapped=wrapped))
+    place = machine.run("realpath", path, check=True).stdout.strip()
+    machine.run("rm", "-r", place, check=True)
+    machine.path(place).symlink_to(os.path.basename(place))
+
+    assert usable(bundle.run()) == {"uverbs4", "rdma_cm"}
+
+
+def test_unwritable_records_do_not_refuse_it_either(machine):
+    machine.write("/run/devhook", "not a directory")
+
+    assert warned(holding(machine, *plugin_nodes(4)).run()) == ["verbs-provider"]
+
+
+def test_oci_guard_runs_devhook_only_for_a_container_that_holds_something(simulate):
+    host = gpu_node()
+    host.mdev("0000:1a:00.0", VGPU_UUIDS[0], "nvidia-258", "GRID T4-1Q", 70)
+    machine = simulate(host, build="source")
+    machine.write(PROGRAM, "#!/bin/sh\necho devhook ran >&2\nexit 1\n", 0o755)
+
+    assert Bundle(machine).run().returncode == 0
+    for path in ("/dev/infiniband/uverbs0", "/dev/nvidia0", "/dev/vfio/70"):
+        assert "devhook ran" in refusal(holding(machine, path).run())
+    assert "devhook ran" in refusal(Bundle(machine).bind("/dev/infiniband").run())
+
+
+def mounting(enroot, *paths):
+    """The variables of a job whose /dev has only these nodes, by the admin's fstab."""
+    lines = "".join(f"{path} {path} none x-create=auto,bind\n" for path in paths)
+    fstab = enroot.machine.write("/etc/enroot/mounts.d/rdma.fstab", lines)
+    if enroot.kind == "real":
+        return {"ENROOT_RESTRICT_DEV": "y"}
+    return {"ENROOT_RESTRICT_DEV": "y", "ENROOT_MOUNTS": fstab}
+
+
+def test_enroot_job_is_checked_for_what_its_fstab_gives(machine, enroot_on):
+    machine.set_policy(QUIET_POLICY)
+    enroot = enroot_on(machine)
+
+    assert warned(enroot.start(**mounting(enroot, "/dev/infiniband/uverbs4"))) == ["granted-by-others"]
+    assert warned(enroot.start(**mounting(enroot, "/dev/infiniband"))) == []
+    assert warned(enroot.start(**mounting(enroot, *plugin_nodes(4)))) == []
+    machine.set_policy("[broken")
+    assert "verbs-provider" in warned(enroot.start(**mounting(enroot, *plugin_nodes(4))))
+
+    enroot.spawn(**mounting(enroot, *plugin_nodes(4)))
+    assert listed(machine, user=USER) == [("job", ["mlx5_4"])]
+
+
+def test_enroot_guard_runs_devhook_only_for_a_job_that_holds_something(simulate, enroot_on):
+    machine = simulate(build="source")
+    enroot = enroot_on(machine)
+    machine.write(PROGRAM, "#!/bin/sh\necho devhook ran >&2\nexit 1\n", 0o755)
+
+    assert enroot.start(**mounting(enroot, "/dev/zero")).returncode == 0
+    assert "devhook ran" in refusal(enroot.start(**mounting(enroot, "/dev/infiniband/uverbs4")))

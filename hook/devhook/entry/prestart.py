@@ -3,8 +3,8 @@
 import os
 
 from devhook.container.oci_access import OciContainer
-from devhook.errors import REQUEST
-from devhook.families import node_prefixes
+from devhook.errors import IMAGE
+from devhook.families import FAMILIES, node_prefixes
 from devhook.flow import provide
 from devhook.linux import process
 from devhook.linux.files import document_name, read_attribute
@@ -15,7 +15,7 @@ from devhook.oci import caller
 from devhook.oci.bundle import Bundle, load_state
 from devhook.oci.config import Config, State
 from devhook.oci.pods import pod_labels
-from devhook.oci.target import cdi_devices, for_cdi, target_of
+from devhook.oci.target import cdi_devices, for_cdi, is_our_hook, target_of
 from devhook.report.attempt import Attempt
 from devhook.request import Request
 
@@ -36,20 +36,45 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
             return
         container = _open_container(state, bundle, config, target, document_name(state_path))
         target = _as_it_runs(for_cdi(target) if cdi else target, container)
-        provide(attempt, request, target, container, cdi or "env")
-        if cdi and cdi_devices(config)[:1] not in ([], [cdi]):
-            # The first device's hook has said what holds for the container as a whole.
-            attempt.warnings = [w for w in attempt.warnings if w.subject != CONTAINER and w.fault != REQUEST]
+        if cdi:
+            _provide_by_cdi(attempt, cdi, bundle, config, target, container)
+        else:
+            provide(attempt, request, target, container)
 
     return Attempt(debug).run(work)
 
 
-def request_of(bundle: Bundle, cdi: str) -> Request:
+def request_of(bundle: Bundle, cdi: str, *more: str) -> Request:
     if not cdi:
         return bundle.request
     from devhook.oci.cdi import cdi_variables
 
-    return bundle.request.only(cdi_variables(cdi))
+    names: dict[str, list[str]] = {}
+    for device in (cdi, *more):
+        for variable, name in cdi_variables(device).items():
+            names.setdefault(variable, []).append(name)
+    return bundle.request.only({variable: ",".join(each) for variable, each in names.items()})
+
+
+def _provide_by_cdi(
+    attempt: Attempt, cdi: str, bundle: Bundle, config: Config, target: Target, container: OciContainer
+) -> None:
+    """Each CDI device brings a hook. The first speaks for them all, so that nothing is said twice."""
+    devices = cdi_devices(config)
+    is_later = cdi in devices and cdi != devices[0]
+    others = devices[1:] if devices[:1] == [cdi] else []
+    provide(attempt, request_of(bundle, cdi, *others), target, container, cdi)
+    if is_later:
+        attempt.warnings = ()
+    elif any(map(is_our_hook, config.hooks)) and _asks_for(bundle.request, target.cdi_families):
+        # The variable's hook speaks of the container, its image and its variables.
+        of_whole = (CONTAINER, *bundle.request.env)
+        attempt.warnings = [w for w in attempt.warnings if w.subject not in of_whole and w.fault != IMAGE]
+
+
+def _asks_for(request: Request, families: frozenset[str]) -> bool:
+    asking = {variable for variable, selection in request.selections.items() if not selection.none}
+    return all(asking.intersection(f.variables) for f in FAMILIES if f.name in families)
 
 
 def _is_left_alone(attempt: Attempt, request: Request, state: State, config: Config) -> bool:

@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import suppress
 
-from devhook.errors import BAD_INPUT, DONE, REFUSED, BadInput
+from devhook.errors import BAD_INPUT, DONE, REFUSED, REQUEST, BadInput, Finding
 from devhook.families import node_prefixes
 from devhook.flow import patient_plan
 from devhook.formats.documents import read_json
@@ -70,7 +70,7 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool) 
     if bundle.request and not config.is_for_vm:
         plan = patient_plan(bundle.request, load_policy(), target)
         if restoring or not any(grant.scan.provisional for grant in plan.grants):
-            if plan.problems:
+            if any(restoring or not _is_for_the_hook(problem, plan) for problem in plan.problems):
                 raise plan.refusal()
             if restoring:
                 check_restorable(plan, target.given)
@@ -82,6 +82,11 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool) 
         edits[HOOKS] = [hook_entry()]
     save(bundle, edits)
     return pinned
+
+
+def _is_for_the_hook(problem: Finding, plan: Plan) -> bool:
+    """Such a check goes by the live container, whose addresses, for one, the spec does not tell."""
+    return problem.fault == REQUEST and problem.check in plan.policy.levels
 
 
 def _target(config: Config) -> Target:

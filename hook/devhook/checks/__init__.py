@@ -20,7 +20,7 @@ def run_checks(grant: Grant) -> list[Finding]:
 def judge(grant: Grant, policy: Policy, strict: bool = False) -> list[Finding]:
     """All that there is to say of a grant, each finding with its level and a remedy that suits its reader."""
     found = with_levels((*grant.findings, *run_checks(grant)), policy, strict, grant.choice.mode == OBSERVE)
-    return [_for_reader(finding, grant.terms.target) for finding in found]
+    return [for_reader(finding, grant.terms.target) for finding in found]
 
 
 def with_levels(
@@ -36,7 +36,7 @@ def with_levels(
     return leveled
 
 
-def _for_reader(finding: Finding, target: Target) -> Finding:
+def for_reader(finding: Finding, target: Target) -> Finding:
     """On a cluster, whoever starts a container cannot mend its node."""
     if finding.fault != NODE or not finding.remedy or not (target.under_slurm or target.in_pod):
         return finding

@@ -71,7 +71,7 @@ def others_nodes(grant: Grant) -> list[Node]:
 def _bystanders(grant: Grant) -> list[Device]:
     """Devices whose nodes may have come in with a directory."""
     directory, terms = family_named(grant.family).node_directory, grant.terms
-    if not directory or not is_shared(directory, terms) or directory in grant.covers or terms.target.by_cdi:
+    if not directory or not is_shared(directory, terms) or directory in grant.covers:
         return []
     chosen = set(grant.choice.named) | (set() if grant.choice.mode == VERIFY else set(grant.choice.implied))
     return [device for device in grant.scan.devices if device.nodes and device not in chosen]
@@ -79,11 +79,12 @@ def _bystanders(grant: Grant) -> list[Device]:
 
 def verified(grant: Grant, added: Sights, others: Sights) -> Grant:
     """With the devices that the container really has, and a finding for each gap."""
-    as_user = not grant.terms.target.any_user
+    target = grant.terms.target
     findings = [
-        f
+        # A CDI spec may be older than the day on which a node became part of its device.
+        by_others(f) if target.by_cdi and node.extra else f
         for subject, node in grant.nodes.values()
-        if (f := obstacle(subject, node, added[node.path], as_user))
+        if (f := obstacle(subject, node, added[node.path], not target.any_user))
     ]
     held = [
         device
@@ -142,6 +143,9 @@ def _strays(grant: Grant, judged: set[Device], sights: Sights) -> Iterator[Findi
     asks_for_any = family.takes_all and any(s.all or s.auto for s in grant.choice.selections)
     # It was given the directory in order to have devices, and has none.
     in_vain = asks_for_any and not judged and family.node_directory in terms.target.given.paths
+    remedy = f"grant devices one by one, not {family.node_directory}"
+    if terms.target.in_pod:
+        remedy = f"request devices from the device plugin, and mount no hostPath at {family.node_directory}"
     for device in _bystanders(grant):
         node = device.nodes[0]
         sight = sights[node.path]
@@ -151,9 +155,7 @@ def _strays(grant: Grant, judged: set[Device], sights: Sights) -> Iterator[Findi
             and (finding := obstacle(device.label, node, sight, as_user=False))
         ):
             if in_vain and device in grant.choice.scope:
-                yield finding
+                yield finding._replace(remedy=remedy) if terms.target.in_pod else finding
             else:
                 text = f"{finding.text}, and libraries that come upon it may give up on every device"
-                yield STRAY_NODE.finding(
-                    device.label, text, f"grant devices one by one, not {family.node_directory}"
-                )
+                yield STRAY_NODE.finding(device.label, text, remedy, cause=finding.cause)

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 
 from devhook.checks.inside import by_others
-from devhook.errors import NOTE, WARN, Finding
+from devhook.errors import NODE, NOTE, WARN, Finding
 from devhook.families.interface import Family
 from devhook.model.checks import NO_ACCESS, UNREADABLE
 from devhook.model.device import Device, Node
@@ -75,7 +75,9 @@ def _why_not(subject: str, node: Node, target: Target) -> Finding | None:
         return None
     if node.optional:
         return NO_ACCESS.finding(subject, f"{text}, so it is left out", level=NOTE)
-    return NO_ACCESS.finding(subject, text, remedy)
+    finding = NO_ACCESS.finding(subject, text, remedy)
+    # A Slurm job's user and cgroup are not its author's to choose.
+    return finding._replace(fault=NODE) if target.under_slurm else finding
 
 
 class _Granting:

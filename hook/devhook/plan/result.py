@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from devhook.checks import judge, with_levels
+from devhook.checks import for_reader, judge, with_levels
 from devhook.errors import NOTE, REFUSE, WARN, Finding, Refusal, shorten
 from devhook.families import family_named
 from devhook.model.grant import VERIFY, Grant
@@ -17,7 +17,7 @@ class Plan:
         self.request, self.policy, self.grants = request, policy, tuple(grants)
         self._by_grant = [judge(grant, policy, request.strict) for grant in grants]
         of_grants = dict.fromkeys(finding for found in self._by_grant for finding in found)
-        self.findings = [*of_grants, *with_levels(more, policy, request.strict)]
+        self.findings = [*of_grants, *self._for_reader(with_levels(more, policy, request.strict))]
         self.problems = self.at_level(REFUSE)
         self.warnings = [finding.sentence() for finding in self.at_level(WARN)]
         self.notes = [finding.sentence() for finding in self.at_level(NOTE)]
@@ -31,12 +31,15 @@ class Plan:
         self.audits = [audit for grant in grants for audit in grant.audits]
         self.absent = [node for grant in grants for node in grant.absent]
 
+    def _for_reader(self, findings: Sequence[Finding]) -> list[Finding]:
+        return [for_reader(f, self.grants[0].terms.target) if self.grants else f for f in findings]
+
     def at_level(self, level: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.level == level]
 
     def refusal(self, more: Sequence[Finding] = ()) -> Refusal:
         """Its summary ends with the cause, since Kubernetes shows no more than the first line."""
-        problems = [*self.problems, *more]
+        problems = [*self.problems, *self._for_reader(more)]
         shares = [
             _share(grant, [finding for finding in found if finding.level == REFUSE])
             for grant, found in zip(self.grants, self._by_grant, strict=True)
@@ -48,9 +51,15 @@ class Plan:
             outcome = (
                 f"not get all that it needs for {self.request}" if self.request else "not have usable devices"
             )
-        cause = shorten(problems[0].cause or problems[0].text, 160)
+        cause = shorten(_cause(problems[0]), 160)
         others = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
         return Refusal(f"it would {outcome} ({cause}{others})", problems)
+
+
+def _cause(problem: Finding) -> str:
+    """A text that speaks of "it" says little without its subject."""
+    needs_subject = problem.text.startswith(("it ", "its "))
+    return problem.cause or (f"{shorten(problem.subject, 60)}: " if needs_subject else "") + problem.text
 
 
 def _share(grant: Grant, problems: list[Finding]) -> str:

@@ -84,7 +84,8 @@ def _fastest_cards(devices: list[Device]) -> list[Device]:
 
 
 def _without_doubles(devices: list[Device]) -> list[Device]:
-    """NCCL would take a card's virtual and scalable functions for further links."""
+    """NCCL would take software devices, and a card's virtual and scalable functions, for further links."""
+    devices = _prefer(devices, lambda device: bool(device.bdf))
     return _prefer(devices, lambda device: not (adapter_of(device).virtual or adapter_of(device).scalable))
 
 

@@ -25,6 +25,7 @@ from devhook.linux.image import Image
 from devhook.model.checks import HOST, LINK_DEGRADED, WITHHELD
 from devhook.model.device import Device
 from devhook.model.grant import INJECT, VERIFY, Grant, Scan, Terms
+from devhook.model.target import Target
 
 _CABLING = "check the cable and the subnet manager"
 
@@ -70,7 +71,7 @@ def link_degraded(grant: Grant) -> Iterator[Finding]:
     for device, link in _links(grant) if expected else ():
         for port in link.ports:
             if 0 < port.gbps < expected and not adapter_of(device).manages_nvlink:
-                text = f"port {port.number} runs at {port.gbps:g} of the {expected} expected Gb/s"
+                text = f"its port {port.number} runs at {port.gbps:g} of the {expected} expected Gb/s"
                 yield LINK_DEGRADED.finding(
                     device.label, text, f"ibstat {device.name}; reseat or change the cable"
                 )
@@ -90,9 +91,14 @@ def addressing(grant: Grant) -> Iterator[Finding]:
         if link.lacks_netdev:
             netdev = adapter_of(device).netdevs[0]
             text = f"RoCE needs {netdev}, which is not in the container's network namespace"
-            remedy = "hostNetwork: true" if grant.terms.target.in_pod else "--network host"
-            finding = ADDRESSING.finding(device.label, text, f"{remedy}, or a macvlan on that netdev")
-            yield finding._replace(fault=REQUEST)
+            remedy = _way_to_netdev(grant.terms.target)
+            yield ADDRESSING.finding(device.label, text, remedy)._replace(fault=REQUEST)
+
+
+def _way_to_netdev(target: Target) -> str:
+    if target.under_enroot:
+        return "unset ENROOT_UNSHARE_NET"
+    return f"{'hostNetwork: true' if target.in_pod else '--network host'}, or a macvlan on that netdev"
 
 
 def _providers(grant: Grant) -> dict[str, Device]:
@@ -139,10 +145,10 @@ def app_selection(grant: Grant) -> Iterator[Finding]:
 
 
 def nothing_granted(grant: Grant) -> Iterator[Finding]:
-    choice, adapters = grant.choice, grant.scan.devices
+    choice, adapters = grant.choice, [d for d in grant.scan.devices if not adapter_of(d).manages_nvlink]
     if grant.held or not adapters or not _takes_any(grant) or any(f.level == REFUSE for f in grant.findings):
         return
-    scope = [device for device in choice.scope if device.nodes]
+    scope = [device for device in choice.scope if device.nodes and not adapter_of(device).manages_nvlink]
     if choice.mode == VERIFY:
         why = "in a pod, a variable grants adapters only in the policy's allow_namespaces"
         remedy = "request the RDMA device plugin's resource, or have the admin add the namespace"

@@ -84,7 +84,8 @@ def barred_nodes(device: Device, terms: Terms) -> list[Node]:
 def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:
     (manager,), devices = scan.shared, [device for device in devices if device.nodes]
     if all(adapter_of(device).driver in SELF_ADDRESSING_DRIVERS for device in devices):
-        if manager.fault or not devices:
+        target = terms.target
+        if manager.fault or not devices or (target.by_cdi and manager.path not in target.given.paths):
             return Edits()
         manager = manager._replace(optional=True)  # Some libraries look for it all the same.
     return Edits(((RDMA.every_device, manager),))

@@ -105,10 +105,11 @@ def test_oci_guard_runs_devhook_only_for_a_container_that_holds_something(simula
     machine = simulate(host, build="source")
     machine.write(PROGRAM, "#!/bin/sh\necho devhook ran >&2\nexit 1\n", 0o755)
 
-    assert Bundle(machine).run().returncode == 0
+    # The usual script would itself name the nodes.
+    assert Bundle(machine).run("true").returncode == 0
     for path in ("/dev/infiniband/uverbs0", "/dev/nvidia0", "/dev/vfio/70"):
-        assert "devhook ran" in refusal(holding(machine, path).run())
-    assert "devhook ran" in refusal(Bundle(machine).bind("/dev/infiniband").run())
+        assert "devhook ran" in refusal(holding(machine, path).run("true"))
+    assert "devhook ran" in refusal(Bundle(machine).bind("/dev/infiniband").run("true"))
 
 
 def mounting(enroot, *paths):

@@ -12,7 +12,9 @@ from tests.support.oci import PROBE, Bundle, nodes, refusal, rows, shown, usable
 from tests.support.routes import add_cdi, first_line, warned, warnings, with_verbs
 
 EVERY = {"RDMA_VISIBLE_DEVICES": "all"}
-OWN_NODES = PROBE + 'for node in /dev/hfi1*; do [ ! -e $node ] || echo "node ${node#/dev/} $(try $node)"; done'
+OWN_NODES = (
+    PROBE + 'for node in /dev/hfi1*; do [ ! -e $node ] || echo "node ${node#/dev/} $(try $node)"; done'
+)
 LINKS = PROBE + 'for link in /dev/infiniband/by-*/*; do echo "link ${link##*/} $(try $link)"; done'
 
 
@@ -56,7 +58,9 @@ def test_efa_by_a_cdi_spec_without_rdma_cm_starts(simulate):
 @pytest.mark.parametrize("route", ["hook", "wrapper", "cdi"])
 def test_omni_path_adapter_comes_with_the_node_that_psm2_opens(simulate, route):
     machine = simulate(hosts.omni_path())
-    bundle = add_cdi(Bundle(machine), "hfi1_1") if route == "cdi" else Bundle(machine, RDMA_VISIBLE_DEVICES="1")
+    bundle = (
+        add_cdi(Bundle(machine), "hfi1_1") if route == "cdi" else Bundle(machine, RDMA_VISIBLE_DEVICES="1")
+    )
 
     done = with_verbs(bundle.through_wrapper() if route == "wrapper" else bundle, "hfi1verbs").run(OWN_NODES)
 

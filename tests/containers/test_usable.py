@@ -8,6 +8,7 @@ import time
 import pytest
 
 from devhook.samples import gpu_node, six_adapters
+from tests.containers.test_job_cgroup import confine
 from tests.support import hosts
 from tests.support.cases import FIFTH, FIFTH_NODES, QUIET_POLICY
 from tests.support.driver import install_libraries, nvml_reports
@@ -266,6 +267,15 @@ def test_index_in_a_pod_outside_allow_namespaces_names_the_ways_to_get_it(machin
     assert "allow_namespaces" in said and "device plugin" in said and "--device" not in said
 
 
+def test_all_in_a_slurm_job_without_gres_says_why_it_gets_nothing(machine, enroot_on):
+    enroot = enroot_on(machine)
+    confine(machine, *(f"/dev/infiniband/uverbs{number}" for number in range(6)))
+
+    (warning,) = warnings(enroot.start(SLURM_JOB_ID="7", **ALL))
+
+    assert "(--gres)" in warning and warning.endswith("[nothing-granted]")
+
+
 def test_slurm_user_is_told_to_pass_a_node_fault_to_the_admin(machine, enroot_on):
     machine.set_policy(QUIET_POLICY)
     enroot = enroot_on(machine)
@@ -287,7 +297,9 @@ def test_roce_adapter_is_addressable_by_an_address_of_the_containers_own(simulat
     bundle.linux["namespaces"].append({"type": "network", "path": network})
 
     assert "RoCE needs eth0" in first_line(bundle.run())
-    machine.run("nsenter", f"--net={network}", "ip", "address", "add", "192.0.2.7/24", "dev", "lo", check=True)
+    machine.run(
+        "nsenter", f"--net={network}", "ip", "address", "add", "192.0.2.7/24", "dev", "lo", check=True
+    )
     assert warned(bundle.run()) == []
 
 

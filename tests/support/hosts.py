@@ -37,7 +37,9 @@ def efa(rdma_ucm=True):
     path = host.function("0000:10:1b.0", "1d0f:efa0", "0x020000", "efa")
     host.rdma_device(path, "efa_0", link_layer="Unknown", management=())
     host.write(entry(host, "efa_0"), node_guid="0000:0000:0000:0000")
-    for path in () if rdma_ucm else ("/sys/devices/virtual/misc", "/sys/class/misc", "/dev/infiniband/rdma_cm"):
+    for path in (
+        () if rdma_ucm else ("/sys/devices/virtual/misc", "/sys/class/misc", "/dev/infiniband/rdma_cm")
+    ):
         host.remove(path)
     return host
 
@@ -58,5 +60,8 @@ def hgx_b200(adapters=("0000:18:00.0", "0000:40:00.0")):
     host = SimulatedHost()
     for bdf in (*NVLINK_CARD, *adapters):
         host.mellanox(bdf)
-    host.write(host.functions[NVLINK_CARD[0]], vpd="\x02\x10\x00ConnectX-7\x00VA\x20MLX:MN=MLNX:SMDL=SW_MNG:MODL=C7010Z")
+    host.write(
+        host.functions[NVLINK_CARD[0]],
+        vpd="\x02\x10\x00ConnectX-7\x00VA\x20MLX:MN=MLNX:SMDL=SW_MNG:MODL=C7010Z",
+    )
     return host

@@ -1,5 +1,6 @@
 """NVIDIA GPUs and their MIG instances."""
 
+from functools import cache
 from typing import TYPE_CHECKING
 
 from devhook.errors import NODE, REFUSE
@@ -19,6 +20,13 @@ GPU_FABRIC = Check("gpu-fabric", NODE, REFUSE)
 GPUDIRECT = Check("gpudirect", NODE)
 
 
+def _spell(word: str) -> str:
+    # GKE names a replica "nvidia0/vgpu2", where the device plugin says "UUID::2".
+    word = word.replace("/vgpu", "::")
+    return word.lower() if word.lower().startswith(("gpu-", "mig-")) else word
+
+
+@cache
 def _steps() -> Steps:
     from devhook.families.nvidia import choice, scan
 
@@ -55,5 +63,6 @@ NVIDIA = Family(
     },
     expect=("nvidia",),
     checks=(DRIVER_FILES, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
+    spell=_spell,
     enroot_hooks=(ENROOT_HOOK,),
 )

@@ -67,6 +67,41 @@ def test_plugins_variable_must_name_the_device_that_it_gave(machine, bdf, expect
     assert warned(bundle.run()) == expected
 
 
+def test_volume_with_no_rules_is_one_warning_for_all_of_its_nodes(machine):
+    (warning,) = warnings(Bundle(machine).bind("/dev/infiniband").run())
+
+    assert "and 5 more like it" in warning and warning.endswith("[stray-node]")
+
+
+@both_routes
+def test_plugins_adapter_that_stayed_in_the_hosts_network_namespace_warns(machine, wrapped):
+    machine.write("/sys/module/ib_core/parameters/netns_mode", "N\n")
+    bundle = with_verbs(holding(machine, *plugin_nodes(4), wrapped=wrapped)).in_pod()
+    bundle.linux["namespaces"].append({"type": "network"})
+
+    (warning,) = warnings(bundle.run())
+
+    assert "in another network namespace" in warning and warning.endswith("[granted-by-others]")
+
+
+@pytest.mark.parametrize(
+    ("policy", "outcomes"),
+    [
+        ('deny = ["mlx5_4"]', ["refused", "granted-by-others", "granted-by-others"]),
+        ('rdma.umad = "required"', ["refused", "refused", "granted-by-others"]),
+        ('rdma.issm = "never"', ["withheld"] * 3),
+        ("expect.rdma = 7", ["", "expect", ""]),
+    ],
+)
+def test_policy_holds_for_a_pod_as_far_as_it_asks_for_its_adapter(machine, policy, outcomes):
+    machine.set_policy(f"{policy}\n{QUIET_POLICY}")
+    paths = (*plugin_nodes(4), "/dev/infiniband/issm4")
+
+    runs = [holding(machine, *paths, RDMA_VISIBLE_DEVICES=v).in_pod().run() for v in ("4", "all", "void")]
+
+    assert ["refused" if done.returncode else " ".join(warned(done)) for done in runs] == outcomes
+
+
 @both_routes
 def test_only_the_checks_table_refuses_a_container_with_no_variable(simulate, wrapped):
     machine = simulate(hosts.unplug(six_adapters(), "mlx5_4"))

@@ -1,11 +1,14 @@
 """Each check's conditions, levels and remedies, on plans for simulated hosts."""
 
 import json
+import marshal
 
 import pytest
 
 from devhook.checks.inside import verified
+from devhook.families.rdma import links, scan
 from devhook.inventory.details import with_details
+from devhook.linux import network
 from devhook.model.device import Sight
 from devhook.model.target import DeviceRule, Given
 from devhook.plan.result import Plan
@@ -124,6 +127,20 @@ def test_virtual_function_with_a_zero_guid_warns_and_efa_does_not():
 
     assert checks(plan_for(host, mellanox="0000:03:00.2")) == ["addressing"]
     assert checks(plan_for(hosts.efa(), rdma="all")) == []
+
+
+def test_zero_guid_is_found_on_an_adapter_that_only_the_pods_network_namespace_shows(monkeypatch):
+    inside, host = SnapshotHost(zero_guid().snapshot()), zero_guid()
+    host.remove(hosts.entry(host, "mlx5_4"))
+    host.remove("/sys/class/infiniband/mlx5_4")
+    host.write("/sys/module/ib_core/parameters", netns_mode="N")
+    monkeypatch.setattr(network, "run_in_network_of", lambda pid, look: marshal.loads(marshal.dumps(look())))
+    for module in (links, scan):
+        monkeypatch.setattr(module, "Host", lambda: inside)
+
+    plan = plan_for(host, target={**holding(4), "own_network": True, "pid": 7}, rdma="void")
+
+    assert checks(plan) == ["addressing"]
 
 
 @pytest.mark.parametrize(

@@ -146,16 +146,17 @@ def _strays(grant: Grant, judged: set[Device], sights: Sights) -> Iterator[Findi
     remedy = f"grant devices one by one, not {family.node_directory}"
     if terms.target.in_pod:
         remedy = f"request devices from the device plugin, and mount no hostPath at {family.node_directory}"
-    for device in _bystanders(grant):
+    shown = (d for d in _bystanders(grant) if d not in judged and sights[d.nodes[0].path].file_mode)
+    strays = []
+    for device in shown:
         node = device.nodes[0]
-        sight = sights[node.path]
-        if (
-            device not in judged
-            and sight.file_mode
-            and (finding := obstacle(device.label, node, sight, as_user=False))
-        ):
+        if finding := obstacle(device.label, node, sights[node.path], as_user=False):
             if in_vain and device in grant.choice.scope:
                 yield finding._replace(remedy=remedy) if terms.target.in_pod else finding
             else:
-                text = f"{finding.text}, and libraries that come upon it may give up on every device"
-                yield STRAY_NODE.finding(device.label, text, remedy, cause=finding.cause)
+                strays.append(finding)
+    if strays:
+        # They have one cause, and a large host has dozens.
+        first, more = strays[0], f" and {len(strays) - 1} more like it" if strays[1:] else ""
+        text = f"{first.text}, and libraries that come upon it{more} may give up on every device"
+        yield STRAY_NODE.finding(first.subject, text, remedy, cause=first.cause)

@@ -129,7 +129,9 @@ class _Granting:
             return Audit(device, (first,), (), incidental=incidental)
         nodes, findings = self._needs(device)
         withheld = self.steps.withholds(device, self.terms, self.peers)
-        unnamed = [*device.faults, *filter(None, [withheld]), *(findings if unasked else ())]
+        # A node that was given by name opens in vain if its device is out of the container's reach.
+        foreign = None if by_directory or first.denial else device.foreign
+        unnamed = [*device.faults, *filter(None, [withheld, foreign]), *(findings if unasked else ())]
         findings = (*map(by_others, unnamed), *(() if unasked else findings))
         return Audit(device, nodes, findings, incidental=incidental, unasked=unasked)
 

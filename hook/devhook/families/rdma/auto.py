@@ -44,12 +44,13 @@ def nearest_adapters(
         chosen.update(found)
         if len({pci.card(device.bdf) for device in found}) > 1 and not rank[0]:
             guesses.append(f"the PCI tree does not show which of {_names(found)} is nearest, so it gets each")
-        others = [d for d in meant if d not in on_fabric and closeness(anchor, d, topology) > rank]
-        if passed := list(filter(_active_ports, others)):
+        nearer = [device for device in meant if closeness(anchor, device, topology) > rank]
+        if passed := list(filter(_active_ports, nearer)):
             guesses.append(
                 f"it takes {fabric} for the fabric that jobs use, and so passes over {_names(passed)}"
             )
-        if down := [device for device in on_fabric if closeness(anchor, device, topology) > rank]:
+        # One on another link layer counts too, since a fabric that is down has no bandwidth to win by.
+        if down := [device for device in nearer if device not in passed]:
             guesses.append(f"the nearest adapter, {_names(down)}, is down, so it gets {_names(found)}")
     findings = [AFFINITY.finding(subject, text, _NAME_THEM) for text in dict.fromkeys(guesses)]
     return [device for device in working if device in chosen], findings

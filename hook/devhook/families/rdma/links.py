@@ -2,10 +2,10 @@
 
 import re
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from devhook.errors import cannot_read
-from devhook.families.rdma.adapter import SELF_ADDRESSING_DRIVERS, Port, adapter_of
+from devhook.families.rdma.adapter import CLASS, SELF_ADDRESSING_DRIVERS, Port, adapter_of
 from devhook.host import Host, pci
 from devhook.model.device import Device
 from devhook.model.grant import Grant, Terms
@@ -55,38 +55,55 @@ def read_links(host: Host, grant: Grant) -> dict[str, Link]:
     gids = {name: index for name in GID_VARIABLES if (index := terms.env.get(name, "").strip()).isdecimal()}
     every_state = terms.surveying or bool(terms.expect["link_gbps"] or gids)
     links, any_active = dict(grant.details), False
-    for device in grant.held:
-        if adapter_of(device).entries and device.name not in links:
-            # Of the adapters that `all` stands for, it is enough to know that one is active.
-            link = _read_link(host, device, terms, gids, every_state or device in named or not any_active)
-            links[device.name], any_active = link, any_active or link.is_active
+    for device in (device for device in grant.held if adapter_of(device).entries):
+        # Of the adapters that `all` stands for, it is enough to know that one is active.
+        with_state, link = every_state or device in named or not any_active, links.get(device.name)
+        # The active one of an earlier reading may have turned out not to be the container's.
+        if link is None or (with_state and not any(port.state for port in link.ports)):
+            link = links[device.name] = _read_link(host, device, terms, gids, with_state)
+        any_active = any_active or link.is_active
     return links
 
 
 def _read_link(host: Host, device: Device, terms: Terms, gids: dict[str, str], with_state: bool) -> Link:
-    adapter = adapter_of(device)
-    entry, isolated = adapter.entries[0], terms.target.own_network and bool(adapter.netdevs)
-    ports, error = adapter.ports or (), ""
+    adapter, target = adapter_of(device), terms.target
+    entry, link = adapter.entries[0], Link(adapter.ports or ())
     try:
-        if adapter.ports is None and (with_state or isolated):
-            ports = read_ports(host, entry, with_state)
+        if adapter.ports is None and (with_state or (target.own_network and adapter.netdevs)):
+            link = Link(read_ports(host, entry, with_state))
     except OSError as failure:
-        error = cannot_read(failure)
-    link = Link(ports, error)
+        link = Link(error=cannot_read(failure))
     with suppress(OSError):  # What follows can only add a warning, so an error in it is no reason to refuse.
+        if target.pid and target.own_network and adapter.ports and not host.stat(entry):
+            from devhook.linux.network import run_in_network_of
+
+            # It has been moved into the container's network namespace, and shows only there.
+            def look() -> tuple[Any, ...]:
+                return _with_addresses(Host(), link, device, f"{CLASS}/{device.name}", terms, gids)[1:]
+
+            return Link(link.ports, *run_in_network_of(target.pid, look))
+        link = _with_addresses(host, link, device, entry, terms, gids)
+        if terms.surveying:
+            link = link._replace(firmware=host.read(f"{entry}/fw_ver"), lanes=pci.lanes(host, device.bdf))
+    return link
+
+
+def _with_addresses(
+    host: Host, link: Link, device: Device, entry: str, terms: Terms, gids: dict[str, str]
+) -> Link:
+    adapter = adapter_of(device)
+    with suppress(OSError):
         guid = "" if adapter.driver in SELF_ADDRESSING_DRIVERS else host.read(f"{entry}/node_guid")
         # Some kernels put a software device under its network card.
         description = "" if device.name.startswith("mlx") else host.read(f"{entry}/node_desc")
-        link = Link(ports, error, bool(guid) and not guid.strip("0:"), description)
-        roce = {f"{entry}/ports/{port.number}/gids": port for port in ports if port.link_layer == "Ethernet"}
+        link = link._replace(has_zero_guid=bool(guid) and not guid.strip("0:"), description=description)
+        roce = {f"{entry}/ports/{p.number}/gids": p for p in link.ports if p.link_layer == "Ethernet"}
         if roce and gids:
             tables = [table for table, port in roce.items() if port.active and host.stat(table)]
             empty = (name for name, index in gids.items() if any(_is_empty(host, t, index) for t in tables))
             link = link._replace(empty_gids=tuple(empty))
-        if roce and isolated:
+        if roce and terms.target.own_network and adapter.netdevs:
             link = link._replace(lacks_netdev=not _has_address_in(host, list(roce), terms.target.pid))
-        if terms.surveying:
-            link = link._replace(firmware=host.read(f"{entry}/fw_ver"), lanes=pci.lanes(host, device.bdf))
     return link
 
 

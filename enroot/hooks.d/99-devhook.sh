@@ -1,13 +1,15 @@
 #!/bin/sh
-# Runs devhook unless neither the caller nor the image asks for a device, and no mount gives one.
+# Runs devhook unless neither the caller, the image nor the policy asks for a device, and no mount gives one.
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 if [ -z "${MELLANOX_VISIBLE_DEVICES-}${RDMA_VISIBLE_DEVICES-}${NVIDIA_VISIBLE_DEVICES-}${VFIO_VISIBLE_DEVICES-}" ]; then
-    set -- -e _VISIBLE_DEVICES -e /dev/infiniband -e /dev/nvidia -e /dev/vfio
-    for fstab in "${ENROOT_MOUNTS-}" "${ENROOT_MOUNTS:+$ENROOT_MOUNTS~}"; do
-        [ ! -s "$fstab" ] || set -- "$@" "$fstab"
+    signs='_VISIBLE_DEVICES|/dev/infiniband|/dev/nvidia|/dev/vfio'
+    set -- "${ENROOT_ENVIRON-}"
+    for file in "${ENROOT_MOUNTS-}" "${ENROOT_MOUNTS:+$ENROOT_MOUNTS~}" /etc/devhook/policy.toml /etc/devhook/policy.d/*.toml; do
+        [ ! -s "$file" ] || set -- "$@" "$file"
     done
+    # Comments do not count. UTF-16 counts as doubt, as does a file that cannot be read.
     # In one list, because where sh is bash, an exported SHELLOPTS brings enroot's `set -e`.
-    LC_ALL=C grep -qsF "$@" "${ENROOT_ENVIRON-}" || [ $? -ne 1 ] || exit 0
+    LC_ALL=C grep -aqsE "^([^#].*)?($signs)|^[^[:print:][:space:]]" -- "$@" || [ $? -ne 1 ] || exit 0
 fi
 
 # These are the job's, and must not choose the hook's libraries.

@@ -1,11 +1,14 @@
 """The one flow behind every route: plan, apply, inspect, judge, record."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from devhook.checks.inside import others_nodes, verified
 from devhook.container.access import Container
 from devhook.container.inspection import look_at
 from devhook.container.mounts import apply_mounts
 from devhook.errors import IMAGE, WARN, BadInput, Finding, explain
-from devhook.families import family_named
+from devhook.families import family_named, node_prefixes
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.inventory.changes import read_changes
@@ -15,7 +18,7 @@ from devhook.model.grant import Grant
 from devhook.model.target import Given, Target
 from devhook.plan import make_plan
 from devhook.plan.result import Plan
-from devhook.policy import Policy, load_policy
+from devhook.policy import Policy, load_policy, policy_or_default
 from devhook.records.grants import record_grant
 from devhook.report.attempt import Attempt
 from devhook.request import Request
@@ -26,7 +29,7 @@ _OTHER_ROUTES = "start it through devhook-runtime or CDI, which put the rules in
 def provide(
     attempt: Attempt, request: Request, target: Target, container: Container, source: str = "env"
 ) -> None:
-    policy = _policy_for(request)
+    policy = load_policy() if request else policy_or_default()
     attempt.tell = container.tell if policy.show_warnings else None
     plan = patient_plan(request, policy, target)
     if not plan.problems:
@@ -35,27 +38,36 @@ def provide(
         attempt.trace(line)
     _conclude(attempt, plan)
 
-    step, remedy = "add its nodes and mounts", "check the volumes and image at that path"
-    try:
-        lacks = [] if target.by_cdi else apply_mounts(plan, container)
-        step, remedy = "add its device rules", _OTHER_ROUTES
-        about_rules = [] if target.by_cdi else _add_rules(plan, target, container)
-        step, remedy = "verify its devices", "devhook doctor"
-        grants = _inspected(plan, target, container)
-    except OSError as error:
-        if not request:
-            raise
-        raise plan.refusal([SET_UP.finding(CONTAINER, f"cannot {step}: {explain(error)}", remedy)]) from None
+    mishaps: list[Finding] = []
 
-    remedy = "correct the image or the volume at that path"
-    about_files = [DRIVER_FILES.finding("the image", lack, remedy)._replace(fault=IMAGE) for lack in lacks]
-    plan = Plan(request, policy, grants, about_rules + about_files)
-    _conclude(attempt, plan)
-    if changes := [finding for grant in grants for finding in read_changes(Host(), grant)]:
-        raise plan.refusal(changes)
-    record_grant(
-        container.name, container.pid, attempt.labels, [d for grant in grants for d in grant.held], source
-    )
+    @contextmanager
+    def step(aim: str, remedy: str) -> Iterator[None]:
+        """Where a failure only warns, the later steps still give what can be given."""
+        try:
+            yield
+        except OSError as error:
+            mishaps.append(SET_UP.finding(CONTAINER, f"cannot {aim}: {explain(error)}", remedy))
+            _conclude(attempt, Plan(request, policy, plan.grants, mishaps))
+
+    if not target.by_cdi:
+        with step("add its nodes and mounts", "check the volumes and image at that path"):
+            mishaps += map(_about_a_file, apply_mounts(plan, container))
+        with step("add its device rules", _OTHER_ROUTES):
+            mishaps += _add_rules(plan, target, container)
+    grants = list(plan.grants)
+    with step("verify its devices", "devhook doctor"):
+        grants = _inspected(plan, target, container)
+    _conclude(attempt, Plan(request, policy, grants, mishaps))
+
+    asked = (grant for grant in grants if not grant.terms.by_default)
+    if changes := [finding for grant in asked for finding in read_changes(Host(), grant)]:
+        _conclude(attempt, Plan(request, policy, grants, mishaps + changes))
+    held = [device for grant in grants for device in grant.held]
+    record_grant(container.name, container.pid, attempt.labels, held, source)
+
+
+def is_of_concern(request: Request, target: Target) -> bool:
+    return bool(request or target.holds_under(node_prefixes()) or policy_or_default().defaults)
 
 
 def patient_plan(request: Request, policy: Policy, target: Target) -> Plan:
@@ -69,13 +81,9 @@ def patient_plan(request: Request, policy: Policy, target: Target) -> Plan:
     return make_plan(request, Inventory(Host()), policy, target._replace(has_waited=True))
 
 
-def _policy_for(request: Request) -> Policy:
-    try:
-        return load_policy()
-    except BadInput:
-        if request:
-            raise
-        return Policy({})
+def _about_a_file(lack: str) -> Finding:
+    finding = DRIVER_FILES.finding("the image", lack, "correct the image or the volume at that path")
+    return finding._replace(fault=IMAGE)
 
 
 def _conclude(attempt: Attempt, plan: Plan) -> None:

@@ -29,6 +29,14 @@ def _dispatch() -> None:
             from devhook.entry.enroot import enroot
 
             _leave(enroot())
+        case ["slurm", *_] as arguments:
+            try:
+                from devhook.cli.parser import run
+
+                sys.exit(run(arguments))
+            except Exception as error:
+                # Slurm drains a node whose prolog fails, and a crash of ours is no reason for that.
+                _give_up(error, status=0)
         case arguments:
             from devhook.cli.parser import run
 
@@ -45,11 +53,11 @@ def runtime_main() -> None:
         _give_up(error)
 
 
-def _give_up(error: BaseException) -> None:
+def _give_up(error: BaseException, status: int = 1) -> None:
     """Out of descriptors or memory, even the code that reports a refusal cannot be loaded."""
     cause = repr(str(error) or type(error).__name__)[1:-1]
     print(f"devhook: cannot go on: {cause}", file=sys.stderr, flush=True)
-    _leave(1)
+    _leave(status)
 
 
 def _leave(status: int) -> None:

@@ -4,17 +4,19 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from devhook.errors import IGNORE, REFUSE, WARN, BadInput
-from devhook.families import FAMILIES, all_checks
+from devhook.errors import IGNORE, REFUSE, WARN, BadInput, explain
+from devhook.families import FAMILIES, all_checks, variables
 from devhook.families.interface import Setting
 from devhook.formats.fields import Mismatch, count, read_typed, typed
-from devhook.linux.files import read_document
+from devhook.linux.files import list_directory, read_document
 from devhook.model import Json
-from devhook.model.selection import device_key
+from devhook.model.selection import device_key, parse_selection
 
 POLICY_PATH = "/etc/devhook/policy.toml"
 
 _TOP = {
+    "hosts": Setting([]),
+    "enforce": Setting(True),
     "deny": Setting([]),
     "allow_namespaces": Setting([]),
     "require_lasting": Setting(True),
@@ -26,9 +28,18 @@ class Policy:
     def __init__(self, settings: Json, name: str = POLICY_PATH) -> None:
         self.name = name
         self.settings = settings
+        # The file that set each value, by its dotted key.
+        self.origins = dict.fromkeys(dotted(settings), name) if isinstance(settings, dict) else {}
         top = read_typed(_with_defaults, settings, policy_schema, name)
         self.deny = frozenset(_denied_key(selector, name) for selector in top["deny"])
         self.allow_namespaces: list[str] = top["allow_namespaces"]
+        self.enforce: bool = top["enforce"]
+        self.defaults = {
+            variable: selection._replace(is_default=True)
+            for family in FAMILIES
+            for variable in family.variables
+            if (selection := parse_selection(variable, top["defaults"][variable], family.takes_auto, family.spell))
+        }
         self.require_lasting: bool = top["require_lasting"]
         self.show_warnings: bool = top["show_warnings"]
         self.expect: dict[str, int] = top["expect"]
@@ -52,15 +63,62 @@ class Policy:
 
 
 def load_policy(path: str | None = None) -> Policy:
-    if path is None:
-        path = POLICY_PATH
-        try:
-            os.lstat(path)
-        except FileNotFoundError:
-            return Policy({})
-        except OSError:
-            pass  # Reading it says why. A policy that cannot be seen must not pass for none.
-    return Policy(read_settings(path), path)
+    """One file, or by default this machine's own files, each merged over those before it."""
+    if path is not None:
+        return Policy(read_settings(path), path)
+    files = ((each, read_settings(each)) for each in policy_files())
+    policies = [Policy(settings, each) for each, settings in files if _is_for_this_host(settings)]
+    if len(policies) < 2:
+        return policies[0] if policies else Policy({})
+    merged: Json = {}
+    for policy in policies:
+        for key, value in policy.settings.items():
+            merged[key] = {**merged.get(key, {}), **value} if isinstance(value, dict) else value
+    merged.pop("hosts", None)
+    whole = Policy(merged, f"the policy under {os.path.dirname(POLICY_PATH)}")
+    whole.origins = {key: name for policy in policies for key, name in policy.origins.items()}
+    return whole
+
+
+def policy_or_default() -> Policy:
+    """For a container that asks for nothing, which no error in the policy may stop."""
+    try:
+        return load_policy()
+    except BadInput:
+        return Policy({})
+
+
+def policy_files() -> list[str]:
+    directory = f"{POLICY_PATH.removesuffix('.toml')}.d"
+    try:
+        os.lstat(POLICY_PATH)
+        paths = [POLICY_PATH]
+    except FileNotFoundError:
+        paths = []
+    except OSError:
+        return [POLICY_PATH]  # Reading it says why. A policy that cannot be seen must not pass for none.
+    try:
+        names = list_directory(directory)
+    except OSError as error:
+        raise BadInput(explain(error)) from None
+    return paths + [f"{directory}/{name}" for name in names if name.endswith(".toml") and name[0] != "."]
+
+
+def _is_for_this_host(settings: Json) -> bool:
+    """A file for other hosts is judged no further, so that a mistake in it spares this one."""
+    patterns = settings.get("hosts")
+    if not (patterns and isinstance(patterns, list) and all(isinstance(each, str) for each in patterns)):
+        return True
+    from fnmatch import fnmatchcase
+
+    name = os.uname().nodename.lower()
+    return any(fnmatchcase(each, pattern.lower()) for pattern in patterns for each in (name, name.partition(".")[0]))
+
+
+def dotted(settings: Json) -> Json:
+    tables = ((key, value) for key, value in settings.items() if isinstance(value, dict))
+    plain = {key: value for key, value in settings.items() if not isinstance(value, dict) and key != "hosts"}
+    return plain | {f"{table}.{key}": value for table, members in tables for key, value in members.items()}
 
 
 def read_settings(path: str) -> Json:
@@ -75,6 +133,7 @@ def _layout() -> Mapping[str, Any]:
     return {
         **_TOP,
         **{family.name: family.settings for family in FAMILIES if family.settings},
+        "defaults": dict.fromkeys(variables(), Setting("")),
         "expect": {key: Setting(0) for family in FAMILIES for key in family.expect},
         "checks": {check.id: Setting(check.default, levels) for check in all_checks() if check.adjustable},
     }

@@ -299,6 +299,6 @@ def test_doctor_notices_a_guard_of_an_older_version(machine):
     guard = machine.path("/usr/local/libexec/devhook/oci-hook")
     assert "older version" not in machine.devhook("doctor", "--engine=podman").stdout
 
-    guard.write_text(guard.read_text().replace(" -e /dev/infiniband", ""))
+    guard.write_text(guard.read_text().replace("|/dev/infiniband", ""))
 
     assert "is an older version's" in machine.devhook("doctor", "--engine=podman", check=True).stdout

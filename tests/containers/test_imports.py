@@ -24,7 +24,7 @@ ALLOWED = {
         "operator",
     ),
     *("re", "reprlib", "types", "typing", "warnings"),
-    *("bisect", "ctypes", "errno", "fcntl", "gc", "select", "signal", "struct", "time"),
+    *("bisect", "ctypes", "errno", "fcntl", "gc", "pwd", "select", "signal", "struct", "time"),
 }
 FOR_A_POLICY = {"tomllib", "datetime", "math", "string", "__future__"}
 # Ours that only people's commands and refusals need.

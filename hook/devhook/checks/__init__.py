@@ -19,7 +19,8 @@ def run_checks(grant: Grant) -> list[Finding]:
 
 def judge(grant: Grant, policy: Policy, strict: bool = False) -> list[Finding]:
     """All that there is to say of a grant, each finding with its level and a remedy that suits its reader."""
-    found = with_levels((*grant.findings, *run_checks(grant)), policy, strict, grant.choice.mode == OBSERVE)
+    is_unasked = grant.choice.mode == OBSERVE or grant.terms.by_default
+    found = with_levels((*grant.findings, *run_checks(grant)), policy, strict, is_unasked)
     return [for_reader(finding, grant.terms.target) for finding in found]
 
 
@@ -29,8 +30,8 @@ def with_levels(
     leveled = []
     for finding in dict.fromkeys(findings):
         level = finding.level or policy.levels[finding.check]
-        if unasked and level == REFUSE and not finding.level and finding.check not in policy.checks:
-            level = WARN  # A family's own key for the level never spoke of containers that ask for nothing.
+        if unasked and level == REFUSE and (finding.level or finding.check not in policy.checks):
+            level = WARN  # Only [checks] speaks of devices that no variable of the container's asks for.
         if level != IGNORE:
             leveled.append(finding._replace(level=REFUSE if strict and level == WARN else level))
     return leveled
@@ -41,3 +42,10 @@ def for_reader(finding: Finding, target: Target) -> Finding:
     if finding.fault != NODE or not finding.remedy or not (target.under_slurm or target.in_pod):
         return finding
     return finding._replace(remedy=f"send this to the cluster's admin, who can try: {finding.remedy}")
+
+
+def lowered(finding: Finding) -> Finding:
+    """As it is under `enforce = false`."""
+    if finding.level != REFUSE:
+        return finding
+    return finding._replace(level=WARN, text=f"{finding.text}, which would refuse the start but for enforce = false")

@@ -1,5 +1,6 @@
 """`doctor`."""
 
+import json
 from argparse import Namespace
 
 from devhook.cli.options import open_host, open_policy
@@ -12,7 +13,7 @@ from devhook.inventory import Inventory
 from devhook.model import Json
 from devhook.model.checks import SET_UP
 from devhook.plan.survey import Survey, host_findings, survey_host
-from devhook.policy import Policy
+from devhook.policy import Policy, dotted
 
 _MAX_REASON = 200
 _LEVELS = {REFUSE: "error", WARN: "warning"}
@@ -41,6 +42,8 @@ def _examine(options: Namespace) -> list[Json]:
     try:
         policy = open_policy(options, host)
         rows = [_ok("policy", f"{policy.name} is valid" if policy.settings else "the defaults apply")]
+        values = dotted(policy.settings)
+        rows += [_ok("policy", f"{key} = {json.dumps(values[key])}, from {name}") for key, name in policy.origins.items()]
     except BadInput as error:
         rows = _rows([_bad_policy(error)])
     inventory = Inventory(host)

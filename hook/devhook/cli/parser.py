@@ -7,7 +7,7 @@ import signal
 import sys
 
 from devhook import __version__
-from devhook.cli import cdi, check, doctor, hooks, install, listing, metrics, plan, ps, schema, snapshot, why
+from devhook.cli import cdi, check, doctor, hooks, install, listing, metrics, plan, ps, schema, slurm, snapshot, why
 from devhook.errors import BAD_INPUT, BadInput, explain, printable
 from devhook.install.engines import ENGINES
 from devhook.samples import SAMPLES
@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("why", why.run, "show a container's recorded refusal or warnings", host=False)
     sub.add_argument(
-        "id", nargs="?", default="", metavar="ID", help="a container id, or its start (default: the last)"
+        "id", nargs="?", default="", metavar="ID", help="a container id, its start, or a Slurm job (default: the last)"
     )
 
     command("ps", ps.run, "show containers and their devices", host=False)
@@ -86,6 +86,11 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("engine", choices=ENGINES)
         sub.add_argument("--dry-run", action="store_true", help="only say what would change")
         sub.add_argument("--prefix", metavar="DIR", help="write under DIR and /etc, and nothing under /usr")
+
+    sub = command("slurm", slurm.run, "drain a Slurm node that has a faulty device", json=False, host=False)
+    sub.add_argument("role", choices=("prolog", "health"), help="as slurm.conf's Prolog or HealthCheckProgram")
+    sub.add_argument("--expect", action="store_true", help="drain for a shortfall against [expect] too")
+    sub.add_argument("--no-drain", action="store_true", help="only print the reason and exit 1, as for NHC")
 
     sub = command("schema", schema.run, "print a JSON Schema", json=False, host=False)
     sub.add_argument("name", choices=list(published_schemas()))

@@ -1,5 +1,6 @@
 """`why`."""
 
+import re
 import sys
 from argparse import Namespace
 from contextlib import suppress
@@ -10,6 +11,7 @@ from devhook.errors import DONE, REFUSED, printable
 from devhook.model import Json
 from devhook.records.history import recent_messages
 from devhook.records.messages import KEPT, REFUSALS, WARNINGS
+from devhook.slurm.control import nodes_of_job
 
 # A container has a hook for its variables and one for each CDI device, which run within this of each other.
 _SAME_START = timedelta(seconds=10)
@@ -33,14 +35,23 @@ def run(options: Namespace) -> int:
             f"devhook: no refusal{which} is recorded, nor a warning; each user's last {KEPT} are kept",
             file=sys.stderr,
         )
+        if re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,10})?", options.id):
+            nodes = nodes_of_job(options.id.partition(".")[0])
+            where = f"job {options.id} ran on {nodes}" if nodes else "if that is a Slurm job, find its node with sacct"
+            print(printable(f"devhook: records stay on the node; {where}, and ask there"), file=sys.stderr)
     return DONE if refusals else REFUSED
 
 
 def _of(container: str, kind: str) -> list[Json]:
     records = recent_messages(kind)
-    return [r for r in records if r["id"] == container] or [
+    return [r for r in records if container == r["id"] or container in _job_names(r)] or [
         r for r in records if r["id"].startswith(container)
     ]
+
+
+def _job_names(record: Json) -> list[str]:
+    job, step = (record["labels"].get(label, "") for label in ("slurm_job", "slurm_step"))
+    return [job, f"{job}.{step}"] if job else []
 
 
 def _of_last_start(records: list[Json]) -> list[Json]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from devhook.container.access import Container
 from devhook.errors import BadInput
 from devhook.families import FAMILIES, node_prefixes
-from devhook.flow import provide
+from devhook.flow import is_of_concern, provide
 from devhook.install.stock_hooks import is_active_hook
 from devhook.linux import process
 from devhook.linux.files import list_directory, read_attribute, read_document
@@ -14,6 +14,7 @@ from devhook.model.target import Given, Target
 from devhook.report.attempt import Attempt
 from devhook.request import Request, parse_env
 
+_LABELS = {"slurm_job": "SLURM_JOB_ID", "slurm_step": "SLURM_STEP_ID", "node": "SLURMD_NODENAME"}
 _LIBRARY_TREES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64")
 
 
@@ -21,13 +22,13 @@ def enroot(debug: bool = False) -> int:
     def work(attempt: Attempt) -> None:
         environ, rootfs, pid = map(_from_enroot, ("ENROOT_ENVIRON", "ENROOT_ROOTFS", "ENROOT_PID"))
         attempt.name = os.path.basename(rootfs.rstrip("/"))
-        attempt.labels = {"slurm_job": os.environ.get("SLURM_JOB_ID", "")}
+        attempt.labels = {label: os.environ[name] for label, name in _LABELS.items() if os.environ.get(name)}
         env = parse_env(read_document(environ).split("\n"))
         # As in the stock hooks, the caller's variable wins over the image's, even when it is empty.
         request = Request({**env, **os.environ})
         attempt.asks_for_nothing = not request
         mounts = _configured_mounts()
-        if not (request or any(path.startswith(node_prefixes()) for path in mounts)):
+        if not is_of_concern(request, Target(given=Given(frozenset(mounts)))):
             return
         if not (pid.isdecimal() and len(pid) < 11):
             raise BadInput(f"ENROOT_PID: {pid!r} is not a process id")

@@ -4,9 +4,9 @@ import json
 import os
 from contextlib import suppress
 
-from devhook.errors import BAD_INPUT, DONE, REFUSED, REQUEST, BadInput, Finding
+from devhook.errors import BAD_INPUT, DONE, REFUSED, REQUEST, BadInput, Finding, Refusal
 from devhook.families import node_prefixes
-from devhook.flow import patient_plan
+from devhook.flow import is_of_concern, patient_plan
 from devhook.formats.documents import read_json
 from devhook.linux import process, syscalls
 from devhook.linux.child import callers_environment, run_program
@@ -22,7 +22,7 @@ from devhook.oci.saved_edits import HOOKS, RULES, Edits, earlier_edits, save, sa
 from devhook.oci.spec_entries import hook_entry, rule_entry
 from devhook.oci.target import is_our_hook, target_of
 from devhook.plan.result import Plan
-from devhook.policy import load_policy
+from devhook.policy import load_policy, policy_or_default
 from devhook.report.attempt import Attempt
 
 # The kernel's limit for one variable is 128 KiB.
@@ -41,6 +41,8 @@ def edit_for(call: RuntimeCall, runtime: str, env: dict[str, str]) -> int:
 
     attempt = Attempt()
     attempt.name, attempt.log = call.container, call.log
+    # An error here may leave an earlier start's rules in the spec, so enforce = false does not excuse it.
+    attempt.always_enforces = True
     return attempt.run(work)
 
 
@@ -55,7 +57,7 @@ def _edit_bundle(attempt: Attempt, call: RuntimeCall) -> Pinned:
     if bundle.request or earlier.keys() - {HOOKS}:
         return _rewrite(attempt, bundle, earlier, restoring)
     with suppress(BadInput, OSError):  # It asks for nothing, so it starts without its checks.
-        if earlier or (is_readable_by_hook and _target(bundle.config()).holds_under(node_prefixes())):
+        if earlier or (is_readable_by_hook and is_of_concern(bundle.request, _target(bundle.config()))):
             _rewrite(attempt, bundle, earlier, restoring)
     return {}
 
@@ -67,21 +69,32 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool) 
     target = _target(config)
     edits: Edits = {}
     pinned: Pinned = {}
-    if bundle.request and not config.is_for_vm:
-        plan = patient_plan(bundle.request, load_policy(), target)
-        if restoring or not any(grant.scan.provisional for grant in plan.grants):
-            if any(restoring or not _is_for_the_hook(problem, plan) for problem in plan.problems):
-                raise plan.refusal()
-            if restoring:
-                check_restorable(plan, target.given)
-            else:
-                edits, pinned = _rule_edits(plan, target), _choice(plan)
-    needs_hook = not restoring and (bundle.request or target.holds_under(node_prefixes()))
+    policy = load_policy() if bundle.request else policy_or_default()
+    if (bundle.request or (policy.defaults and not restoring)) and not config.is_for_vm:
+        try:
+            edits, pinned = _planned_edits(patient_plan(bundle.request, policy, target), target, restoring)
+        except (Refusal, BadInput):
+            # The hook meets the same trouble, and reports it.
+            if bundle.request and policy.enforce:
+                raise
+    needs_hook = not restoring and is_of_concern(bundle.request, target)
     if needs_hook and not any(map(is_our_hook, config.hooks)):
         # The hook makes the nodes too. The runtime would follow an image's link into a volume to make them.
         edits[HOOKS] = [hook_entry()]
     save(bundle, edits)
     return pinned
+
+
+def _planned_edits(plan: Plan, target: Target, restoring: bool) -> tuple[Edits, Pinned]:
+    if not restoring and any(grant.scan.provisional for grant in plan.grants):
+        return {}, {}
+    if any(restoring or not _is_for_the_hook(problem, plan) for problem in plan.problems):
+        raise plan.refusal()
+    if restoring:
+        check_restorable(plan, target.given)
+        return {}, {}
+    # A pinned choice leaves out what was wrong with the request, which under enforce = false is yet to be said.
+    return _rule_edits(plan, target), _choice(plan) if plan.policy.enforce else {}
 
 
 def _is_for_the_hook(problem: Finding, plan: Plan) -> bool:
@@ -113,7 +126,7 @@ def _choice(plan: Plan) -> Pinned:
             [device.label for device in part] for part in (grant.choice.named, grant.choice.implied)
         ]
         for grant in plan.grants
-        if grant.choice.mode == INJECT
+        if grant.choice.mode == INJECT and not grant.terms.by_default
     }
 
 

@@ -79,7 +79,8 @@ def select(selection: Selection, catalog: Catalog, terms: Terms, mode: str) -> C
         mode,
         named=tuple(device for device in named if device not in excluded),
         implied=tuple([device for device in members if device not in excluded and terms.offers(device)]),
-        scope=tuple(catalog.members),
+        # A default of `none` takes away nothing that the container can open.
+        scope=() if selection.is_default and selection.none else tuple(catalog.members),
         findings=tuple(findings),
         unmatched=len(unknown),
         selections=(selection,),

@@ -15,7 +15,7 @@ from devhook.install.stock_hooks import active_rivals
 from devhook.linux.files import read_attribute
 from devhook.linux.process import is_host_root
 from devhook.model.checks import SET_UP
-from devhook.policy import POLICY_PATH
+from devhook.policy import POLICY_PATH, policy_files
 
 _HOOK_FILE = whole(
     version={"type": "string", "enum": ["1.0.0"]},
@@ -24,7 +24,7 @@ _HOOK_FILE = whole(
     stages=array(TEXT),
 )
 _NOBODY = 65534
-OPEN_POLICY = f"chmod a+rX {os.path.dirname(POLICY_PATH)} {POLICY_PATH}"
+OPEN_POLICY = f"chmod a+rX {os.path.dirname(POLICY_PATH)} {POLICY_PATH}, and policy.d likewise"
 
 
 def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]]:
@@ -35,7 +35,7 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
         findings += [SET_UP.finding(engine, fault, f"devhook install {engine}") for fault in faults]
         wired += [] if faults else [engine]
         if not faults and not looks_for_every_family(read_attribute(guard := guard_in_use(engine))):
-            text = f"{guard} is an older version's, and skips containers that hold a device but ask for none"
+            text = f"{guard} is an older version's, and skips containers that set no variable"
             findings.append(SET_UP.finding(engine, text, f"devhook install {engine}", WARN))
         if engine != "crio" and is_policy_closed():
             # A site may run podman only as root.
@@ -89,9 +89,10 @@ def guard_in_use(engine: str) -> str:
 
 
 def is_policy_closed() -> bool:
-    return (
-        is_host_root() and os.path.exists(POLICY_PATH) and not _succeeds(["/bin/cat", POLICY_PATH], True)[0]
-    )
+    paths = policy_files() if is_host_root() else []
+    # A listing too, since the names of the files are not known to users in any other way.
+    probes = (["/bin/cat", *paths], ["/bin/ls", *{os.path.dirname(path) for path in paths if path != POLICY_PATH}])
+    return any(argv[1:] and not _succeeds(argv, True)[0] for argv in probes)
 
 
 def why_it_cannot_run(command: list[str], engine: str) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from devhook.errors import BadInput
 from devhook.families import FAMILIES
 from devhook.families.interface import Family
 from devhook.host import Host, pci
-from devhook.model.checks import HOST, unreadable
+from devhook.model.checks import HOST, SET_UP, unreadable
 from devhook.model.device import Device
 from devhook.model.grant import ACCELERATOR, START, Scan, Terms
 from devhook.model.target import Target
@@ -27,16 +28,23 @@ def terms_for(
     allowed = bool(target.namespace) and target.namespace in policy.allow_namespaces
     # Each device from one of our CDI specs is checked by a hook of its own.
     by_others = not target.by_cdi and family.name not in target.cdi_families
+    may_inject = not target.in_pod or target.by_cdi or target.privileged or allowed
+    selections = tuple(request.selections[name] for name in family.variables if name in request.selections)
+    # An empty value counts as set, and so does one for the family's other variable.
+    if purpose == START and may_inject and by_others and request.env.keys().isdisjoint(family.variables):
+        defaults = (policy.defaults[name] for name in family.variables if name in policy.defaults)
+        # `none` only hides, and so is nothing to a family that has no directory to hide devices in.
+        selections = tuple(each for each in defaults if family.node_directory or not each.none)
     return Terms(
         purpose,
         request.env,
-        tuple(request.selections[name] for name in family.variables if name in request.selections),
+        selections,
         {**policy.tables[family.name], **overrides},
         policy.expect,
         policy.deny,
         policy.name,
         target,
-        may_inject=not target.in_pod or target.by_cdi or target.privileged or allowed,
+        may_inject,
         holding=by_others and target.holds_under(family.node_prefixes),
     )
 
@@ -68,6 +76,10 @@ def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:
             return scan._replace(devices=devices, idle=idle)
     except OSError as error:
         return Scan(failure=unreadable(HOST, error))
+    except BadInput as error:
+        if not terms.by_default:
+            raise
+        return Scan(failure=SET_UP.finding(HOST, str(error), "correct that file"))
     return scan
 
 

@@ -43,6 +43,10 @@ class Terms(NamedTuple):
     def surveying(self) -> bool:
         return self.purpose in (SURVEY, METRICS)
 
+    @property
+    def by_default(self) -> bool:
+        return bool(self.selections) and self.selections[0].is_default
+
     def words(self, variable: str) -> list[str]:
         return split_list(self.env.get(variable, "")[:MAX_VALUE])[:MAX_SELECTORS]
 

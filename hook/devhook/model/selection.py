@@ -22,6 +22,8 @@ class Selection(NamedTuple):
     none: bool = False
     # How it was read, where its author may have meant something else.
     reading: str = ""
+    # It is the policy's, for a container that set none.
+    is_default: bool = False
 
     def __str__(self) -> str:
         return f"{self.variable}={shorten(self.value.strip(), 80)}"

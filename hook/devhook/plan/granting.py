@@ -16,10 +16,11 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
     granting = _Granting(family, terms, scan, peers)
     findings, devices = list(choice.findings), choice.devices if choice.mode != VERIFY else choice.named
     wanted: list[Edits] = []
+    bars: dict[Device, Finding | None] = {}
     if choice.mode != DEFER:
         bars = {device: granting.bar(device) for device in devices}
         for device, bar in bars.items():
-            findings += [bar] if bar else granting.faults(device)
+            findings += [bar] if bar else device.faults
         if choice.mode == INJECT:
             wanted = [granting.steps.needs(device, scan, terms) for device, bar in bars.items() if not bar]
             wanted.append(granting.shared_needs(devices))
@@ -39,7 +40,7 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
         a.device for a in audits if not a.required and (a.unasked or terms.target.given.holds(a.nodes[0]))
     ]
     files = tuple(file for edits in wanted for file in edits.files)
-    held = (*devices, *by_spec)
+    held = (*(device for device in devices if choice.mode != INJECT or not bars[device]), *by_spec)
     return Grant(
         family.name,
         terms,
@@ -86,16 +87,13 @@ class _Granting:
         self.terms, self.scan, self.peers = terms, scan, peers
 
     def bar(self, device: Device) -> Finding | None:
-        return device.foreign or self.steps.withholds(device, self.terms, self.peers)
-
-    def faults(self, device: Device) -> Sequence[Finding]:
-        if device.doubt and self.terms.deny and not device.faults:
-            return [
-                UNREADABLE.finding(
-                    device.label, f"policy may deny it: {device.doubt}", "start it again; dmesg"
-                )
-            ]
-        return device.faults
+        """Why a device is not to be given, even where a refusal only warns."""
+        if found := device.foreign or self.steps.withholds(device, self.terms, self.peers):
+            return found
+        if device.doubt and self.terms.deny:
+            text = f"policy may deny it: {device.doubt}"
+            return next(iter(device.faults), UNREADABLE.finding(device.label, text, "start it again; dmesg"))
+        return None
 
     def shared_needs(self, devices: Sequence[Device]) -> Edits:
         if self.steps.shared_needs:

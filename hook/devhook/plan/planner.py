@@ -5,7 +5,7 @@ from devhook.families import family_named
 from devhook.inventory.facts import Facts
 from devhook.model.checks import in_flux
 from devhook.model.device import Device
-from devhook.model.grant import ACCELERATOR, INJECT, OBSERVE, Choice, Grant, Peers, Scan, Terms
+from devhook.model.grant import ACCELERATOR, DEFER, INJECT, OBSERVE, Choice, Grant, Peers, Scan, Terms
 from devhook.model.selection import Selection
 from devhook.plan.granting import make_grant
 
@@ -17,12 +17,14 @@ def plan_grants(facts: Facts) -> list[Grant]:
     needed = {
         role for terms, scan in facts.values() if terms.selections or terms.needed for role in scan.needs
     }
+    asked = {role for t, scan in facts.values() if t.selections and not t.by_default for role in scan.needs}
     for name, (terms, scan) in facts.items():
         family = family_named(name)
         if scan.failure:
             matters = terms.selections or family.role in needed
             failure = scan.failure if matters else scan.failure._replace(level=NOTE)
-            grants.append(Grant(name, terms, scan, Choice(OBSERVE), {}, (), (), (failure,), (), (), {}))
+            is_asked = (terms.selections and not terms.by_default) or family.role in asked
+            grants.append(Grant(name, terms, scan, Choice(DEFER if is_asked else OBSERVE), {}, (), (), (failure,), (), (), {}))
             continue
         own = tuple(device for device in referred if device.kind in family.kinds)
         peers = peers._replace(referred=own, all_brought=family.role in brought)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from devhook.checks import for_reader, judge, with_levels
+from devhook.checks import for_reader, judge, lowered, with_levels
 from devhook.errors import NOTE, REFUSE, WARN, Finding, Refusal, shorten
 from devhook.families import family_named
 from devhook.model.grant import VERIFY, Grant
@@ -17,7 +17,9 @@ class Plan:
         self.request, self.policy, self.grants = request, policy, tuple(grants)
         self._by_grant = [judge(grant, policy, request.strict) for grant in grants]
         of_grants = dict.fromkeys(finding for found in self._by_grant for finding in found)
-        self.findings = [*of_grants, *self._for_reader(with_levels(more, policy, request.strict))]
+        self.findings = [*of_grants, *self._for_reader(with_levels(more, policy, request.strict, not request))]
+        if not policy.enforce:
+            self.findings = [lowered(finding) for finding in self.findings]
         self.problems = self.at_level(REFUSE)
         self.warnings = [finding.sentence() for finding in self.at_level(WARN)]
         self.notes = [finding.sentence() for finding in self.at_level(NOTE)]
@@ -37,15 +39,16 @@ class Plan:
     def at_level(self, level: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.level == level]
 
-    def refusal(self, more: Sequence[Finding] = ()) -> Refusal:
+    def refusal(self) -> Refusal:
         """Its summary ends with the cause, since Kubernetes shows no more than the first line."""
-        problems = [*self.problems, *self._for_reader(more)]
+        problems = self.problems
         shares = [
             _share(grant, [finding for finding in found if finding.level == REFUSE])
             for grant, found in zip(self.grants, self._by_grant, strict=True)
             if any(finding.level == REFUSE for finding in found)
         ]
-        if shares and all(shares) and not more:
+        of_grants = {finding for found in self._by_grant for finding in found}
+        if shares and all(shares) and of_grants.issuperset(problems):
             outcome = " and ".join(shares)
         else:
             outcome = (
@@ -64,7 +67,7 @@ def _cause(problem: Finding) -> str:
 
 def _share(grant: Grant, problems: list[Finding]) -> str:
     """How many of a family's devices are whole, or "" if the trouble is not with single devices."""
-    choice, labels = grant.choice, {device.label for device in grant.held}
+    choice, labels = grant.choice, {device.label for device in (*grant.held, *grant.choice.devices)}
     subjects = {problem.subject for problem in problems}
     if not choice.selections or len(subjects - labels) > choice.unmatched:
         return ""

@@ -82,7 +82,7 @@ def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device]) -> Hol
         _mount_namespace(os.getpid()),
     ):
         return None
-    job = _slurm_job(read_attribute(f"/proc/{pid}/cgroup"))
+    job = _slurm_job(read_attribute(f"/proc/{pid}/cgroup"), record["labels"].get("slurm_job", ""))
     labels = {"slurm_job": job} if job else {}
     holder = Holder(
         record["id"][:256], uid, pid, _mount_namespace(pid), process.device_cgroup(pid), False, labels
@@ -102,11 +102,12 @@ def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device]) -> Hol
     return holder._replace(devices=tuple(held)) if held else None
 
 
-def _slurm_job(cgroups: str) -> str:
-    match = re.search(
-        r"(?m)(?:^|:)/(?:system\.slice/[^/]*slurmstepd\.scope|slurm[^/]*/uid_\d+)/job_(\d+)", cgroups
-    )
-    return match[1] if match else ""
+def _slurm_job(cgroups: str, claimed: str) -> str:
+    """Slurm's cgroups can be at any depth, but below user@ a user can name cgroups as they please."""
+    top = r"(?m)^(?:(?!/user@)[^\n])*/(?:[^/\n]*slurmstepd\.scope|slurm[^/\n]*/uid_\d+)"
+    match = re.search(rf"{top}/(?:job_(\d+)|s[0-9A-Z]{{13}}/)", cgroups)
+    # From Slurm 26.05 the path has a SLUID, which does not tell the job's id. There the record is believed.
+    return (match[1] or (claimed[:20] if claimed.isdecimal() else "")) if match else ""
 
 
 def _mount_namespace(pid: int) -> int:

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from devhook.errors import Finding
@@ -12,19 +12,20 @@ from devhook.linux.files import read_attribute, write_atomically
 from devhook.records import stores
 
 REFUSALS, WARNINGS = "refusals", "warnings"
+LABELS = ("slurm_job", "slurm_step", "user", "node", "namespace", "pod")
 # Of each kind, for each user.
 KEPT = 256
 
 
-def record_refusal(container: str, message: str, findings: Sequence[Finding]) -> None:
+def record_refusal(context: Mapping[str, str], message: str, findings: Sequence[Finding]) -> None:
     with suppress(OSError):
-        _record(REFUSALS, container, message, findings)
+        _record(REFUSALS, context, message, findings)
         _count_refusal()
 
 
-def record_warnings(container: str, message: str, findings: Sequence[Finding]) -> None:
+def record_warnings(context: Mapping[str, str], message: str, findings: Sequence[Finding]) -> None:
     with suppress(OSError):
-        _record(WARNINGS, container, message, findings)
+        _record(WARNINGS, context, message, findings)
 
 
 def now() -> str:
@@ -32,14 +33,15 @@ def now() -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{nanoseconds // 1000:06}+00:00"
 
 
-def _record(kind: str, container: str, message: str, findings: Sequence[Finding]) -> None:
+def _record(kind: str, context: Mapping[str, str], message: str, findings: Sequence[Finding]) -> None:
     problems = [finding.as_json() for finding in findings]
     record = {
         "format": stores.FORMAT,
-        "id": container[:256],
+        "id": context["container"][:256],
         "time": now(),
         "message": message,
         "problems": problems,
+        "labels": {key: context[key][:256] for key in LABELS if context.get(key)},
     }
     directory = stores.own_directory(kind)
     # The container's id is its author's text, and so no part of a file's name.

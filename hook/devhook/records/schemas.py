@@ -25,6 +25,7 @@ GRANT = published(
     ),
 )
 # A refusal, or the warnings of one start.
-MESSAGE = whole(format=_FORMAT, id=TEXT, time=TEXT, message=TEXT, problems=array(PROBLEM))
+_MESSAGE = {"format": _FORMAT, "id": TEXT, "time": TEXT, "message": TEXT, "problems": array(PROBLEM)}
+MESSAGE = record({**_MESSAGE, "labels": mapping(TEXT)}, *_MESSAGE)
 TALLY = whole(format=_FORMAT, total=COUNT)
 IDLE = whole(format=_FORMAT, milliwatts=mapping(COUNT))

@@ -1,8 +1,14 @@
 """One call of a hook. Whatever goes wrong in it stops the container, and is explained."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
+from devhook.checks import lowered
 from devhook.errors import BAD_INPUT, DONE, REFUSED, BadInput, Finding, Refusal, printable
+from devhook.linux import process
+from devhook.model.checks import CONTAINER, SET_UP
+from devhook.policy import policy_or_default
 
 _MAX_WARNINGS = 32
 
@@ -20,10 +26,18 @@ class Attempt:
         self.log: tuple[str, bool] | None = None
         # A container that asks for nothing is stopped by a verdict, and never by an error.
         self.asks_for_nothing = False
+        self.always_enforces = False
 
     @property
     def context(self) -> dict[str, str]:
-        return {**self.labels, "container": self.name}
+        """Who and where, for a refusal or a warning. The user is the kernel's word, and never a variable's."""
+        import pwd
+
+        user = ""
+        with suppress(KeyError, OSError):
+            user = str(process.real_uid())
+            user = pwd.getpwuid(int(user)).pw_name
+        return {"user": user, "node": os.uname().nodename, **self.labels, "container": self.name}
 
     def run(self, work: Callable[["Attempt"], None]) -> int:
         try:
@@ -33,6 +47,11 @@ class Attempt:
 
             if self.asks_for_nothing and not isinstance(error, Refusal):
                 self.inform(f"its devices were not checked: {summary(error)}")
+                return DONE
+            if not self.always_enforces and not policy_or_default().enforce:
+                found = error.problems if isinstance(error, Refusal) else [SET_UP.finding(CONTAINER, summary(error))]
+                self.warnings = [*self.warnings, *map(lowered, found)]
+                self._warn(started=True)
                 return DONE
             self._warn(started=False)
             Events(self.context, self.log).refusal(error, self.debug)
@@ -58,15 +77,15 @@ class Attempt:
         from devhook.records.messages import record_warnings
         from devhook.report import journal
 
-        warnings = self.warnings[:_MAX_WARNINGS]
+        warnings, context = self.warnings[:_MAX_WARNINGS], self.context
         lines = [f"devhook: warning: {printable(warning.sentence())}" for warning in warnings]
         for warning, line in zip(warnings, lines, strict=True):
-            journal.send("warning", line, {**self.context, **journal.about([warning])})
+            journal.send("warning", line, {**context, **journal.about([warning])})
         if more := len(self.warnings) - len(warnings):
             lines.append(f"devhook: warning: and {more} more, which `devhook plan` lists")
         if not started:
             journal.echo("\n".join(lines))
             return
-        record_warnings(self.name, "\n".join(lines), warnings)
+        record_warnings(context, "\n".join(lines), warnings)
         if self.tell:
             self.tell("\n".join(lines))

@@ -6,7 +6,7 @@ from typing import Any
 
 import structlog
 
-from devhook.errors import BadInput, Finding, Refusal, explain, printable, shorten
+from devhook.errors import NODE, BadInput, Finding, Refusal, explain, printable, shorten
 from devhook.records.messages import record_refusal
 from devhook.report import journal
 from devhook.report.runtime_log import tell_engine
@@ -61,6 +61,12 @@ def _render(_logger: object, level: str, event: Event) -> Event:
     lines += [line for finding in findings[:_MAX_PROBLEMS] for line in finding.lines()]
     if len(findings) > _MAX_PROBLEMS:
         lines.append(f"  and {len(findings) - _MAX_PROBLEMS} more, which `devhook plan --json` lists")
+    if event.get("is_refusal") and (job := event.get("slurm_job")):
+        step = ".".join(filter(None, (job, event.get("slurm_step"))))
+        facts = f"job {step} of {event['user']} on {event['node']}, where `devhook why {job}` shows this again"
+        is_nodes = any(finding.fault == NODE for finding in findings)
+        advice = f"submit again with --exclude={event['node']}, and tell the admin" if is_nodes else "for the admin"
+        lines.append(printable(shorten(f"  {advice}: {facts}", 400)))
     return {**event, "message": "\n".join(lines)}
 
 
@@ -72,7 +78,7 @@ def _to_journal(_logger: object, level: str, event: Event) -> Event:
 
 def _to_records(_logger: object, _level: str, event: Event) -> Event:
     if event.get("is_refusal"):
-        record_refusal(event["container"], event["message"], event["findings"][:_MAX_PROBLEMS])
+        record_refusal(event, event["message"], event["findings"][:_MAX_PROBLEMS])
     return event
 
 

@@ -15,6 +15,9 @@ MAX_BYTES = 60_000
 _FIELDS = {
     "container": "CONTAINER_ID_FULL",
     "slurm_job": "DEVHOOK_JOB",
+    "slurm_step": "DEVHOOK_STEP",
+    "user": "DEVHOOK_USER",
+    "node": "DEVHOOK_NODE",
     "namespace": "DEVHOOK_NAMESPACE",
     "pod": "DEVHOOK_POD",
     "check": "DEVHOOK_CHECK",

@@ -36,7 +36,6 @@ def _steps() -> Steps:
         read=scan.read,
         choose=choice.choose,
         withholds=choice.withholds,
-        needs=choice.needs,
         shared_needs=choice.shared_needs,
         read_image=compat.read_compat,
         files_for_image=compat.with_compat,

@@ -7,12 +7,13 @@ from devhook.families import defaults
 from devhook.families.defaults import Catalog, select, shortfall
 from devhook.families.nvidia import NVIDIA
 from devhook.families.nvidia.gpus import uuid_of
-from devhook.families.nvidia.request import OFF, toolkit_serves
+from devhook.families.nvidia.request import OFF, gpu_mode, toolkit_serves
 from devhook.families.nvidia.scan import GpuHost, is_nvml_key
 from devhook.families.vfio import PASSTHROUGH
 from devhook.model.checks import REQUEST_READING, UNAVAILABLE, WITHHELD
 from devhook.model.device import Device
 from devhook.model.grant import (
+    ACCELERATOR,
     ADAPTER,
     DEFER,
     GUEST_DEVICE,
@@ -105,7 +106,7 @@ def _mofed(mode: str, terms: Terms, peers: Peers) -> tuple[str, list[Finding]]:
     """NVIDIA_MOFED=enabled asks for every adapter along with the GPUs."""
     if terms.env.get("NVIDIA_MOFED") != "enabled":
         return "", []
-    if narrower := [str(each) for each in peers.selections.get(ADAPTER, ()) if not each.all or each.excluded]:
+    if narrower := [str(each) for each in peers.selections.get(ADAPTER, ()) if not each.is_default and (not each.all or each.excluded)]:
         outcome = "the narrower request wins" if mode == INJECT else "what NVIDIA's toolkit grants stays"
         return "", [
             REQUEST_READING.finding(
@@ -133,21 +134,18 @@ def expected_gpus(grant: Grant) -> Iterator[Finding]:
 def withholds(device: Device, terms: Terms, peers: Peers) -> Finding | None:
     if terms.settings["mode"] == OFF:
         return terms.withheld(device, "policy leaves GPUs alone", "change nvidia.mode")
-    return defaults.withholds(device, terms, peers)
+    return defaults.withholds(device, terms, peers) or _may_be_denied(device, terms, peers)
 
 
-def needs(device: Device, scan: Scan, terms: Terms) -> Edits:
-    edits = defaults.needs(device, scan, terms)
-    if scan.facts.mode != INJECT or not (terms.deny and device.facts) or device.doubt or uuid_of(device):
-        return edits
-    unresolved = terms.deny.difference(key for other in scan.devices for key in other.keys)
+def _may_be_denied(device: Device, terms: Terms, peers: Peers) -> Finding | None:
+    """NVML was asked, and did not name it, so there is no telling whether it is the one denied."""
+    if not (terms.deny and device.facts) or device.doubt or uuid_of(device) or gpu_mode(terms) != INJECT:
+        return None
+    unresolved = terms.deny.difference(key for other in peers.devices[ACCELERATOR] for key in other.keys)
     if not any(key.startswith(f"{device.kind}-") for key in unresolved):
-        return edits
-    # NVML was asked, and did not name it, so there is no telling whether it is the one denied.
+        return None
     text = "policy denies a device by UUID, and this one's UUID cannot be learned"
-    return edits._replace(
-        findings=(WITHHELD.finding(device.label, text, "nvidia-smi -L; or deny it by name or BDF"),)
-    )
+    return WITHHELD.finding(device.label, text, "nvidia-smi -L; or deny it by name or BDF")
 
 
 def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:

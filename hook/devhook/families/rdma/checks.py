@@ -133,7 +133,7 @@ def verbs_provider(grant: Grant) -> Iterator[Finding]:
 
 def app_selection(grant: Grant) -> Iterator[Finding]:
     """NCCL and UCX fall back to TCP in silence when the device that they are told to use is absent."""
-    if grant.terms.surveying or not (grant.held or grant.choice.mode == INJECT):
+    if grant.terms.surveying or not (grant.held or (grant.choice.mode == INJECT and not grant.terms.by_default)):
         return
     usable = {device.name for device in (*grant.held, *staying(grant))}
     for variable, missing in named_in_vain(
@@ -145,6 +145,8 @@ def app_selection(grant: Grant) -> Iterator[Finding]:
 
 
 def nothing_granted(grant: Grant) -> Iterator[Finding]:
+    if grant.terms.by_default:
+        return
     choice, adapters = grant.choice, [d for d in grant.scan.devices if not adapter_of(d).manages_nvlink]
     if grant.held or not adapters or not _takes_any(grant) or any(f.level == REFUSE for f in grant.findings):
         return
@@ -189,7 +191,7 @@ def withheld_nodes(grant: Grant) -> Iterator[Finding]:
 
 
 def stock_hook(grant: Grant) -> Iterator[Finding]:
-    asks = any(selection.variable == MELLANOX_VARIABLE for selection in grant.terms.selections)
+    asks = not grant.terms.by_default and any(selection.variable == MELLANOX_VARIABLE for selection in grant.terms.selections)
     if asks and STOCK_HOOK in grant.terms.target.earlier_hooks:
         text = "it is still active: it takes only indices, and can add another adapter's nodes"
         yield RDMA_SET_UP.finding(f"enroot's {STOCK_HOOK}", text, "devhook install enroot")

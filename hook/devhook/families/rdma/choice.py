@@ -22,6 +22,8 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
 
 
 def _choose(selection: Selection, scan: Scan, terms: Terms, peers: Peers) -> Choice:
+    if selection.is_default and selection.auto and not (peers.anchors or selection.all):
+        selection = selection._replace(auto=False, none=not selection.named)
     catalog = _catalog(scan, mellanox_only=selection.variable == MELLANOX_VARIABLE)
     choice = select(selection, catalog, terms, INJECT if terms.may_inject else VERIFY)
     if choice.mode == VERIFY:
@@ -114,7 +116,7 @@ def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
     covered = cover_directory(grant, NODES, every_node, kept, scan.facts.extras)
     if not grant.terms.settings["hide_sysfs"]:
         return covered, ()
-    shown = {*others, *(device for device in grant.choice.devices if not device.foreign)}
+    shown = {*others, *set(grant.held).intersection(grant.choice.devices)}
     hidden = tuple(device.name for device in scan.devices if device not in shown)
     return covered | (_sysfs_covers(scan.devices, shown) if hidden else {}), hidden
 

@@ -1,0 +1,67 @@
+"""`slurm prolog` and `slurm health`. Only a faulty device gives status 1: Slurm drains a node for any failure."""
+
+import os
+from argparse import Namespace
+
+from devhook.errors import DONE, REFUSED, BadInput, explain, printable, shorten
+from devhook.host import Host
+from devhook.inventory import Inventory
+from devhook.linux.child import run_in_child
+from devhook.policy import load_policy
+from devhook.report import journal
+from devhook.slurm import control
+from devhook.slurm.faults import examine
+
+# Slurm kills a health check after 60 seconds, and scontrol needs some of them.
+_TIME_LIMIT = 35
+_MAX_REASON = 200
+
+
+def run(options: Namespace) -> int:
+    try:
+        reason, is_sound = run_in_child(lambda: _judge(options), _TIME_LIMIT)
+    except OSError as error:
+        _log("warning", f"devhook: slurm {options.role} does nothing: {explain(error)}")
+        return DONE
+    if reason:
+        print(reason)
+        journal.send("error", reason, _context())
+    try:
+        if reason and not options.no_drain:
+            control.drain(reason)
+        elif is_sound and options.role == "health" and not options.no_drain and control.resume():
+            _log("info", "devhook: the devices are whole again, so the node is resumed")
+    except OSError as error:
+        _log("warning", f"devhook: cannot tell Slurm: {explain(error)}")
+    return REFUSED if reason else DONE
+
+
+def _judge(options: Namespace) -> tuple[str, bool]:
+    """The reason to drain, and whether the node is known to have none."""
+    try:
+        policy = load_policy()
+    except BadInput as error:
+        raise OSError(0, str(error)) from None
+    job = os.environ if options.role == "prolog" else None
+    faults, doubts = examine(Inventory(Host()), policy, options.expect, job)
+    for doubt in doubts:
+        _log("warning", f"devhook: warning: {doubt.sentence()}")
+    if not faults:
+        return "", policy.enforce and not doubts
+    more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+    # scontrol treats quotes as its own.
+    said = printable(f"{control.MARK}{faults[0].subject}: {faults[0].text}").replace('"', "'")
+    reason = shorten(said, _MAX_REASON) + more
+    if policy.enforce:
+        return reason, False
+    _log("warning", f"{reason}, which would drain the node but for enforce = false")
+    return "", False
+
+
+def _context() -> dict[str, str]:
+    return {"slurm_job": os.environ.get("SLURM_JOB_ID", ""), "node": os.environ.get("SLURMD_NODENAME", "")}
+
+
+def _log(level: str, message: str) -> None:
+    journal.send(level, printable(message), _context())
+    journal.echo(printable(message))

@@ -1,0 +1,1 @@
+"""Keep jobs off a Slurm node that has a faulty device."""

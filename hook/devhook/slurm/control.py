@@ -1,0 +1,67 @@
+"""Slurm's own commands."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from typing import NamedTuple
+
+from devhook.linux.child import SYSTEM_DIRECTORIES, callers_environment, run_program
+
+# A reason that starts so is devhook's own.
+MARK = "devhook: "
+_TIME_LIMIT = 8
+
+
+class NodeState(NamedTuple):
+    # Such as IDLE and DRAIN.
+    flags: set[str]
+    reason: str
+
+
+def _run(name: str, *arguments: str) -> str:
+    # slurmd gives its scripts no PATH.
+    places = (os.environ.get("PATH", ""), *SYSTEM_DIRECTORIES, "/opt/slurm/bin")
+    if not (program := shutil.which(name, path=":".join(filter(None, places)))):
+        raise OSError(0, "not found", name)
+    status, output = run_program([program, *arguments], _TIME_LIMIT, callers_environment())
+    if status:
+        raise OSError(0, output or f"exit status {status}", name)
+    return output
+
+
+def _node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+
+
+def _state() -> NodeState:
+    shown = _run("scontrol", "show", "node", _node_name())
+    if not (state := re.search(r"(?<!\w)State=(\S+)", shown)):
+        raise OSError(0, "it shows no state for this node", "scontrol")
+    # Slurm adds who set the reason, and when.
+    reason = re.search(r"(?m)^\s*Reason=(.*?)(?: \[[^\]]*\])?$", shown)
+    return NodeState(set(re.findall(r"[A-Z_]+", state[1])), reason[1] if reason else "")
+
+
+def drain(reason: str) -> None:
+    """A node that someone else has taken out of service is left as it is."""
+    state = _state()
+    is_free = not state.reason and state.flags.isdisjoint(("DRAIN", "DOWN", "FAIL"))
+    if is_free or (state.reason.startswith(MARK) and state.reason != reason):
+        _run("scontrol", "update", f"nodename={_node_name()}", "state=drain", f"reason={reason}")
+
+
+def resume() -> bool:
+    state = _state()
+    if is_ours := state.reason.startswith(MARK) and "DRAIN" in state.flags and "DOWN" not in state.flags:
+        _run("scontrol", "update", f"nodename={_node_name()}", "state=resume")
+    return is_ours
+
+
+def nodes_of_job(job: str) -> str:
+    """Empty if Slurm is not here, or does not know."""
+    for command in (("squeue", "-h", "-t", "all", "-o", "%N", "-j", job), ("sacct", "-nXP", "-o", "NodeList", "-j", job)):
+        with suppress(OSError):
+            if (nodes := _run(*command).partition("\n")[0]) and " " not in nodes:
+                return nodes
+    return ""

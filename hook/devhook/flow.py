@@ -7,7 +7,7 @@ from devhook.checks.inside import others_nodes, verified
 from devhook.container.access import Container
 from devhook.container.inspection import look_at
 from devhook.container.mounts import apply_mounts
-from devhook.errors import IMAGE, WARN, BadInput, Finding, explain
+from devhook.errors import IMAGE, WARN, Finding, explain
 from devhook.families import family_named, node_prefixes
 from devhook.host import Host
 from devhook.inventory import Inventory

@@ -38,7 +38,11 @@ class Policy:
             variable: selection._replace(is_default=True)
             for family in FAMILIES
             for variable in family.variables
-            if (selection := parse_selection(variable, top["defaults"][variable], family.takes_auto, family.spell))
+            if (
+                selection := parse_selection(
+                    variable, top["defaults"][variable], family.takes_auto, family.spell
+                )
+            )
         }
         self.require_lasting: bool = top["require_lasting"]
         self.show_warnings: bool = top["show_warnings"]
@@ -112,7 +116,9 @@ def _is_for_this_host(settings: Json) -> bool:
     from fnmatch import fnmatchcase
 
     name = os.uname().nodename.lower()
-    return any(fnmatchcase(each, pattern.lower()) for pattern in patterns for each in (name, name.partition(".")[0]))
+    return any(
+        fnmatchcase(each, pattern.lower()) for pattern in patterns for each in (name, name.partition(".")[0])
+    )
 
 
 def dotted(settings: Json) -> Json:

@@ -252,7 +252,11 @@ def test_cdi_leaves_out_an_incomplete_device_and_removes_an_empty_spec(devhook, 
 
 def test_refusals_are_bounded_and_counted_under_concurrent_starts(devhook, store):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: messages.record_refusal({"container": f"../{n}"}, f"reason {n}", []), range(300)))
+        list(
+            pool.map(
+                lambda n: messages.record_refusal({"container": f"../{n}"}, f"reason {n}", []), range(300)
+            )
+        )
     messages.record_refusal({"container": "abcdef"}, "the last", [])
 
     assert len(list((store / "refusals").iterdir())) == messages.KEPT

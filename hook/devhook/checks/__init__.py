@@ -48,4 +48,6 @@ def lowered(finding: Finding) -> Finding:
     """As it is under `enforce = false`."""
     if finding.level != REFUSE:
         return finding
-    return finding._replace(level=WARN, text=f"{finding.text}, which would refuse the start but for enforce = false")
+    return finding._replace(
+        level=WARN, text=f"{finding.text}, which would refuse the start but for enforce = false"
+    )

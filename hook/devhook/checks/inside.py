@@ -35,6 +35,8 @@ def obstacle(subject: str, node: Node, sight: Sight, as_user: bool = True) -> Fi
     if sight.on_nodev:
         text, remedy = f"{path} is on a nodev mount in the container", "mount it with the dev option"
         return NO_ACCESS.finding(subject, text, remedy, cause=f"{name} is on a nodev mount")
+    if sight.denial == errno.EPERM and node.of_another_task:
+        return None
     if sight.denial == errno.EPERM:
         text = f"{path} is there, but the container's cgroup denies it"
         remedy = f"grant it as a device, not as a volume, or add the rule 'c {node.numbers} rw'"

@@ -42,7 +42,7 @@ def run(options: Namespace) -> int:
         # Listening starts first, so that nothing happens unseen between a scan and the wait.
         policy_directory = os.path.dirname(os.path.realpath(options.policy or policies.POLICY_PATH))
         directories = (family.node_directory or "/dev" for family in FAMILIES if family.cdi_variable)
-        events = Events([policy_directory, *directories])
+        events = Events([policy_directory, f"{policy_directory}/policy.d", *directories])
     specs, problems = _refresh(options)
     _report(options, specs, problems)
     while events and events.wait():

@@ -43,7 +43,10 @@ def _examine(options: Namespace) -> list[Json]:
         policy = open_policy(options, host)
         rows = [_ok("policy", f"{policy.name} is valid" if policy.settings else "the defaults apply")]
         values = dotted(policy.settings)
-        rows += [_ok("policy", f"{key} = {json.dumps(values[key])}, from {name}") for key, name in policy.origins.items()]
+        rows += [
+            _ok("policy", f"{key} = {json.dumps(values[key])}, from {name}")
+            for key, name in policy.origins.items()
+        ]
     except BadInput as error:
         rows = _rows([_bad_policy(error)])
     inventory = Inventory(host)

@@ -1,5 +1,6 @@
 """`install` and `uninstall`."""
 
+import glob
 import os
 from argparse import Namespace
 from contextlib import suppress
@@ -7,7 +8,7 @@ from contextlib import suppress
 from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, BadInput
 from devhook.install import stock_hooks
-from devhook.install.changes import Changes, Content, Ledger
+from devhook.install.changes import Changes, Content, Ledger, content_of
 from devhook.install.diagnosis import (
     OPEN_POLICY,
     guard_in_use,
@@ -80,7 +81,31 @@ def _enroot_files(ledger: Ledger) -> dict[str, Content]:
     hook, script = f"{enroot_hooks()}/{ENROOT_HOOK}", guard_script(ENROOT_HOOK)
     packaged = not ledger.owns(hook) and os.access(hook, os.X_OK) and read_attribute(hook) == script.strip()
     files = {} if packaged else {hook: Content(script, 0o755)}
-    return files | dict.fromkeys(stock_hooks.active_rivals(enroot_hooks()), Content(stock_hooks.NOTE))
+    for path in stock_hooks.rivals(enroot_hooks()):
+        if off := _turned_off(path, ledger):
+            files[path] = off
+    return files
+
+
+def _turned_off(path: str, ledger: Ledger) -> Content | None:
+    """Each package manager keeps a different kind of change through an unattended upgrade.
+
+    dpkg keeps a configuration file's mode, and stops to ask about an edit. rpm keeps only an edit.
+    """
+    current, is_active = content_of(path), stock_hooks.is_active_hook(path)
+    if current is None or current.link or not _is_dpkgs(path):
+        return Content(stock_hooks.NOTE) if is_active else None
+    if current.text == stock_hooks.NOTE and (
+        original := content_of(f"{path}.dpkg-dist") or ledger.original(path)
+    ):
+        return Content(original.text, 0o644)
+    return Content(current.text, current.mode & ~0o111) if is_active else None
+
+
+def _is_dpkgs(path: str) -> bool:
+    return any(
+        path in read_attribute(file).split("\n") for file in glob.glob("/var/lib/dpkg/info/*.conffiles")
+    )
 
 
 def _report(options: Namespace, changes: Changes, notes: list[str]) -> None:

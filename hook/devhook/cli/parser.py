@@ -7,7 +7,21 @@ import signal
 import sys
 
 from devhook import __version__
-from devhook.cli import cdi, check, doctor, hooks, install, listing, metrics, plan, ps, schema, slurm, snapshot, why
+from devhook.cli import (
+    cdi,
+    check,
+    doctor,
+    hooks,
+    install,
+    listing,
+    metrics,
+    plan,
+    ps,
+    schema,
+    slurm,
+    snapshot,
+    why,
+)
 from devhook.errors import BAD_INPUT, BadInput, explain, printable
 from devhook.install.engines import ENGINES
 from devhook.samples import SAMPLES
@@ -57,7 +71,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("why", why.run, "show a container's recorded refusal or warnings", host=False)
     sub.add_argument(
-        "id", nargs="?", default="", metavar="ID", help="a container id, its start, or a Slurm job (default: the last)"
+        "id",
+        nargs="?",
+        default="",
+        metavar="ID",
+        help="a container id, its start, or a Slurm job (default: the last)",
     )
 
     command("ps", ps.run, "show containers and their devices", host=False)
@@ -88,7 +106,9 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--prefix", metavar="DIR", help="write under DIR and /etc, and nothing under /usr")
 
     sub = command("slurm", slurm.run, "drain a Slurm node that has a faulty device", json=False, host=False)
-    sub.add_argument("role", choices=("prolog", "health"), help="as slurm.conf's Prolog or HealthCheckProgram")
+    sub.add_argument(
+        "role", choices=("prolog", "health"), help="as slurm.conf's Prolog or HealthCheckProgram"
+    )
     sub.add_argument("--expect", action="store_true", help="drain for a shortfall against [expect] too")
     sub.add_argument("--no-drain", action="store_true", help="only print the reason and exit 1, as for NHC")
 

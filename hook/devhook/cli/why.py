@@ -37,7 +37,11 @@ def run(options: Namespace) -> int:
         )
         if re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,10})?", options.id):
             nodes = nodes_of_job(options.id.partition(".")[0])
-            where = f"job {options.id} ran on {nodes}" if nodes else "if that is a Slurm job, find its node with sacct"
+            where = (
+                f"job {options.id} ran on {nodes}"
+                if nodes
+                else "if that is a Slurm job, find its node with sacct"
+            )
             print(printable(f"devhook: records stay on the node; {where}, and ask there"), file=sys.stderr)
     return DONE if refusals else REFUSED
 

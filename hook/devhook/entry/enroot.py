@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from devhook.container.access import Container
 from devhook.errors import BadInput
-from devhook.families import FAMILIES, node_prefixes
+from devhook.families import FAMILIES
 from devhook.flow import is_of_concern, provide
 from devhook.install.stock_hooks import is_active_hook
 from devhook.linux import process

@@ -4,7 +4,7 @@ import os
 
 from devhook.container.oci_access import OciContainer
 from devhook.errors import IMAGE
-from devhook.families import FAMILIES, node_prefixes
+from devhook.families import FAMILIES
 from devhook.flow import is_of_concern, provide
 from devhook.linux import process
 from devhook.linux.files import document_name, read_attribute

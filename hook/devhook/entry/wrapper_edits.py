@@ -5,7 +5,6 @@ import os
 from contextlib import suppress
 
 from devhook.errors import BAD_INPUT, DONE, REFUSED, REQUEST, BadInput, Finding, Refusal
-from devhook.families import node_prefixes
 from devhook.flow import is_of_concern, patient_plan
 from devhook.formats.documents import read_json
 from devhook.linux import process, syscalls

@@ -81,6 +81,8 @@ class Family(NamedTuple):
     node_directory: str = ""
     # The variable that its CDI devices stand for. Without one, `devhook cdi` leaves it to its vendor.
     cdi_variable: str = ""
+    # The variable that tells a Slurm prolog which of its devices the job has.
+    job_variable: str = ""
     # Hooks of enroot's own that give the same devices, and those of them that `devhook install` turns off.
     enroot_hooks: tuple[str, ...] = ()
     replaces_hooks: tuple[str, ...] = ()

@@ -87,10 +87,17 @@ class Ledger:
                 entry["engines"].remove(engine)
             if not entry["engines"]:
                 current = content_of(path)
-                if current and self._is_ours(path, current, changes):
+                if current and not current.link and _changed_only_mode(entry):
+                    # A package may have upgraded the text since.
+                    changes[path] = Content(current.text, entry["before"]["mode"])
+                elif current and self._is_ours(path, current, changes):
                     changes[path] = entry["before"] and Content(**entry["before"])
                 del self.files[path]
         return changes
+
+    def original(self, path: str) -> Content | None:
+        before = self.files.get(path, {}).get("before")
+        return Content(**before) if before else None
 
     def owns(self, path: str) -> bool:
         return path in self.files and self._is_ours(path, content_of(path), {})
@@ -133,6 +140,13 @@ class Ledger:
             _prune([directory for directory in self.directories if directory not in known])
             raise
         _prune(self.directories)
+
+
+def _changed_only_mode(entry: Json) -> bool:
+    """Of another package's file, which was turned off by taking away the right to run it."""
+    before, after = entry["before"], entry["after"]
+    was_turned_off = bool(before and before["mode"] & 0o111) and not after["mode"] & 0o111
+    return was_turned_off and "devhook" not in after["text"]
 
 
 def _put(path: str, content: Content | None) -> None:

@@ -11,7 +11,7 @@ from devhook.formats.documents import load_json
 from devhook.formats.schema import TEXT, array, whole
 from devhook.install.engines import ENGINES, OCI_ENGINES, enroot_hooks, is_installed
 from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, command_of, looks_for_every_family
-from devhook.install.stock_hooks import active_rivals
+from devhook.install.stock_hooks import is_active_hook, rivals
 from devhook.linux.files import read_attribute
 from devhook.linux.process import is_host_root
 from devhook.model.checks import SET_UP
@@ -65,7 +65,7 @@ def wiring_faults(engine: str) -> Iterator[str]:
         yield f"{guard} does not run devhook"
     elif failure := why_it_cannot_run(command, engine):
         yield failure
-    for stock in active_rivals(enroot_hooks()) if engine == "enroot" else ():
+    for stock in filter(is_active_hook, rivals(enroot_hooks())) if engine == "enroot" else ():
         yield f"the stock hook {stock} is active"
     if oci := OCI_ENGINES.get(engine):
         read = oci.hook_directories()
@@ -91,7 +91,10 @@ def guard_in_use(engine: str) -> str:
 def is_policy_closed() -> bool:
     paths = policy_files() if is_host_root() else []
     # A listing too, since the names of the files are not known to users in any other way.
-    probes = (["/bin/cat", *paths], ["/bin/ls", *{os.path.dirname(path) for path in paths if path != POLICY_PATH}])
+    probes = (
+        ["/bin/cat", *paths],
+        ["/bin/ls", *{os.path.dirname(path) for path in paths if path != POLICY_PATH}],
+    )
     return any(argv[1:] and not _succeeds(argv, True)[0] for argv in probes)
 
 

@@ -26,14 +26,12 @@ def for_registry(script: str) -> str:
     signs = dict.fromkeys(
         (*(suffix if name.endswith(suffix) else name for name in variables()), *node_prefixes())
     )
-    script = re.sub(
-        r"set -- -e .*", "set -- " + " ".join(f"-e {shlex.quote(sign)}" for sign in signs), script
-    )
+    script = re.sub(r"(?<=signs=')[^']*", "|".join(signs), script)
     return re.sub(r'(?<=if \[ -z ")[^"]*', "".join(f"${{{name}-}}" for name in variables()), script)
 
 
 def looks_for_every_family(script: str) -> bool:
-    return all(prefix in script for prefix in node_prefixes())
+    return all(prefix in script for prefix in node_prefixes()) and "policy.d" in script
 
 
 def guard_script(name: str) -> str:

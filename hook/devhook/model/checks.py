@@ -14,6 +14,8 @@ class Check(NamedTuple):
     default: str = WARN
     # Whether the policy's [checks] table sets its level.
     adjustable: bool = True
+    # Whether what it finds is a fault seen in a device, for which a node may be drained.
+    drains: bool = False
 
     def finding(self, subject: str, text: str, remedy: str = "", level: str = "", cause: str = "") -> Finding:
         """A finding that is given a level keeps it, whatever policy says."""
@@ -21,9 +23,9 @@ class Check(NamedTuple):
         return Finding(subject, text, remedy, self.id, self.fault, level, cause)
 
 
-DEVICE_NODE = Check("device-node", NODE, REFUSE, adjustable=False)
-BROKEN_DEVICE = Check("broken-device", NODE, REFUSE, adjustable=False)
-IN_FLUX = Check("in-flux", NODE, REFUSE, adjustable=False)
+DEVICE_NODE = Check("device-node", NODE, REFUSE, adjustable=False, drains=True)
+BROKEN_DEVICE = Check("broken-device", NODE, REFUSE, adjustable=False, drains=True)
+IN_FLUX = Check("in-flux", NODE, REFUSE, adjustable=False, drains=True)
 UNREADABLE = Check("unreadable", NODE, REFUSE, adjustable=False)
 EXPECT = Check("expect", NODE, REFUSE, adjustable=False)
 SET_UP = Check("set-up", NODE, REFUSE, adjustable=False)
@@ -38,12 +40,22 @@ GRANTED_BY_OTHERS = Check("granted-by-others", NODE)
 REQUEST_READING = Check("request-reading", REQUEST)
 AFFINITY = Check("affinity", NODE)
 LINK_DEGRADED = Check("link-degraded", NODE)
+STEP_ALLOCATION = Check("step-allocation", REQUEST)
 DRIVER_FILES = Check("driver-files", NODE)
 
 SHARED_CHECKS = (
     *(DEVICE_NODE, BROKEN_DEVICE, IN_FLUX, UNREADABLE, EXPECT, SET_UP),
     *(BAD_REQUEST, UNAVAILABLE, WITHHELD, NO_ACCESS),
-    *(MEMLOCK, STRAY_NODE, GRANTED_BY_OTHERS, REQUEST_READING, AFFINITY, LINK_DEGRADED, DRIVER_FILES),
+    *(
+        MEMLOCK,
+        STRAY_NODE,
+        GRANTED_BY_OTHERS,
+        REQUEST_READING,
+        AFFINITY,
+        LINK_DEGRADED,
+        STEP_ALLOCATION,
+        DRIVER_FILES,
+    ),
 )
 
 

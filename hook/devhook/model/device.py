@@ -55,6 +55,8 @@ class Node(NamedTuple):
     extra: bool = False
     # Whether programs map it, which SELinux permits separately.
     mapped: bool = True
+    # The hook's own cgroup denies it, and that of another task in the same container allows it.
+    of_another_task: bool = False
 
     @property
     def name(self) -> str:

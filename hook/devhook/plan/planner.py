@@ -24,7 +24,21 @@ def plan_grants(facts: Facts) -> list[Grant]:
             matters = terms.selections or family.role in needed
             failure = scan.failure if matters else scan.failure._replace(level=NOTE)
             is_asked = (terms.selections and not terms.by_default) or family.role in asked
-            grants.append(Grant(name, terms, scan, Choice(DEFER if is_asked else OBSERVE), {}, (), (), (failure,), (), (), {}))
+            grants.append(
+                Grant(
+                    name,
+                    terms,
+                    scan,
+                    Choice(DEFER if is_asked else OBSERVE),
+                    {},
+                    (),
+                    (),
+                    (failure,),
+                    (),
+                    (),
+                    {},
+                )
+            )
             continue
         own = tuple(device for device in referred if device.kind in family.kinds)
         peers = peers._replace(referred=own, all_brought=family.role in brought)

@@ -17,7 +17,10 @@ class Plan:
         self.request, self.policy, self.grants = request, policy, tuple(grants)
         self._by_grant = [judge(grant, policy, request.strict) for grant in grants]
         of_grants = dict.fromkeys(finding for found in self._by_grant for finding in found)
-        self.findings = [*of_grants, *self._for_reader(with_levels(more, policy, request.strict, not request))]
+        self.findings = [
+            *of_grants,
+            *self._for_reader(with_levels(more, policy, request.strict, not request)),
+        ]
         if not policy.enforce:
             self.findings = [lowered(finding) for finding in self.findings]
         self.problems = self.at_level(REFUSE)

@@ -15,7 +15,9 @@ from devhook.records.schemas import IDLE, MESSAGE, TALLY
 def recent_messages(kind: str) -> list[Json]:
     """Oldest first, each with the uid that recorded it. Root sees every user's."""
     records = [
-        {"labels": {}, **record, "uid": uid} for uid in visible_users() for record in read_records(uid, kind, MESSAGE)
+        {"labels": {}, **record, "uid": uid}
+        for uid in visible_users()
+        for record in read_records(uid, kind, MESSAGE)
     ]
     latest = now()
     return sorted(

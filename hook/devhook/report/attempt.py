@@ -49,7 +49,11 @@ class Attempt:
                 self.inform(f"its devices were not checked: {summary(error)}")
                 return DONE
             if not self.always_enforces and not policy_or_default().enforce:
-                found = error.problems if isinstance(error, Refusal) else [SET_UP.finding(CONTAINER, summary(error))]
+                found = (
+                    error.problems
+                    if isinstance(error, Refusal)
+                    else [SET_UP.finding(CONTAINER, summary(error))]
+                )
                 self.warnings = [*self.warnings, *map(lowered, found)]
                 self._warn(started=True)
                 return DONE

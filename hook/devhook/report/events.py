@@ -63,9 +63,15 @@ def _render(_logger: object, level: str, event: Event) -> Event:
         lines.append(f"  and {len(findings) - _MAX_PROBLEMS} more, which `devhook plan --json` lists")
     if event.get("is_refusal") and (job := event.get("slurm_job")):
         step = ".".join(filter(None, (job, event.get("slurm_step"))))
-        facts = f"job {step} of {event['user']} on {event['node']}, where `devhook why {job}` shows this again"
+        facts = (
+            f"job {step} of {event['user']} on {event['node']}, where `devhook why {job}` shows this again"
+        )
         is_nodes = any(finding.fault == NODE for finding in findings)
-        advice = f"submit again with --exclude={event['node']}, and tell the admin" if is_nodes else "for the admin"
+        advice = (
+            f"submit again with --exclude={event['node']}, and tell the admin"
+            if is_nodes
+            else "for the admin"
+        )
         lines.append(printable(shorten(f"  {advice}: {facts}", 400)))
     return {**event, "message": "\n".join(lines)}
 

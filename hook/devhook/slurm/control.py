@@ -60,7 +60,10 @@ def resume() -> bool:
 
 def nodes_of_job(job: str) -> str:
     """Empty if Slurm is not here, or does not know."""
-    for command in (("squeue", "-h", "-t", "all", "-o", "%N", "-j", job), ("sacct", "-nXP", "-o", "NodeList", "-j", job)):
+    for command in (
+        ("squeue", "-h", "-t", "all", "-o", "%N", "-j", job),
+        ("sacct", "-nXP", "-o", "NodeList", "-j", job),
+    ):
         with suppress(OSError):
             if (nodes := _run(*command).partition("\n")[0]) and " " not in nodes:
                 return nodes

@@ -45,7 +45,9 @@ def _jobs_subjects(survey: Survey, job: Mapping[str, str]) -> set[str]:
         ids = job.get(family.job_variable, "")
         devices = allocated(grant.scan.devices, ids) if ids else grant.held
         if devices is None:
-            devices = grant.held  # One that it was allocated has gone altogether, so the rest cannot be told apart.
+            devices = (
+                grant.held
+            )  # One that it was allocated has gone altogether, so the rest cannot be told apart.
         for device in devices:
             subjects |= {family.every_device, device.label, *(fault.subject for fault in device.faults)}
     return subjects

@@ -12,13 +12,14 @@ if TYPE_CHECKING:
     from devhook.families.reports import Reports
 
 VARIABLE = "NVIDIA_VISIBLE_DEVICES"
+STEP_VARIABLE = "SLURM_STEP_GPUS"
 ENROOT_HOOK = "98-nvidia.sh"
 # Where the GPU Operator and GKE put the driver, if it is not among the host's own files.
 OTHER_ROOTS = ("/run/nvidia/driver", "/usr/local/nvidia", "/home/kubernetes/bin/nvidia")
 
 CUDA_VERSION = Check("cuda-version", IMAGE)
 GPU_SET_UP = Check("gpu-set-up", NODE)
-GPU_FABRIC = Check("gpu-fabric", NODE, REFUSE)
+GPU_FABRIC = Check("gpu-fabric", NODE, REFUSE, drains=True)
 GPUDIRECT = Check("gpudirect", NODE)
 
 
@@ -66,6 +67,7 @@ NVIDIA = Family(
     },
     expect=("nvidia",),
     checks=(CUDA_VERSION, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
+    job_variable="SLURM_JOB_GPUS",
     spell=_spell,
     enroot_hooks=(ENROOT_HOOK,),
 )

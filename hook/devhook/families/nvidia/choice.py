@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from devhook.errors import NOTE, WARN, Finding
 from devhook.families import defaults
 from devhook.families.defaults import Catalog, select, shortfall
-from devhook.families.nvidia import NVIDIA
+from devhook.families.nvidia import NVIDIA, STEP_VARIABLE
 from devhook.families.nvidia.gpus import uuid_of
 from devhook.families.nvidia.request import OFF, gpu_mode, toolkit_serves
 from devhook.families.nvidia.scan import GpuHost, is_nvml_key
@@ -44,7 +44,7 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
     # The variable can name vGPUs too, which follow the rules for VFIO.
     referred = tuple(device for device in choice.named if device.kind not in NVIDIA.kinds)
     choice = choice._replace(named=tuple(d for d in choice.named if d not in referred), referred=referred)
-    anchors, findings = choice.devices, list(choice.findings)
+    anchors, findings = choice.devices, [*facts.findings, *choice.findings]
     if facts.mode == INJECT:
         choice = choice._replace(
             named=choice.named + _instances(choice, scan, terms, catalog.find(selection.excluded))
@@ -65,6 +65,8 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
 def _held(scan: Scan, terms: Terms) -> tuple[Device, ...]:
     """Those that the spec grants. The GPU Operator's nodes are not in the host's own /dev."""
     given = terms.target.given
+    if terms.target.under_slurm and given.whole_dev and terms.env.get(STEP_VARIABLE) and not terms.selections:
+        return tuple(gpu for gpu in whole_gpus(scan) if gpu.nodes and given.reaches(gpu.nodes[0]))
     firsts = ((gpu, gpu.nodes[0]) for gpu in whole_gpus(scan) if gpu.nodes)
     return tuple(
         gpu for gpu, node in firsts if given.holds(node) or (node.absent and node.path in given.paths)
@@ -106,7 +108,11 @@ def _mofed(mode: str, terms: Terms, peers: Peers) -> tuple[str, list[Finding]]:
     """NVIDIA_MOFED=enabled asks for every adapter along with the GPUs."""
     if terms.env.get("NVIDIA_MOFED") != "enabled":
         return "", []
-    if narrower := [str(each) for each in peers.selections.get(ADAPTER, ()) if not each.is_default and (not each.all or each.excluded)]:
+    if narrower := [
+        str(each)
+        for each in peers.selections.get(ADAPTER, ())
+        if not each.is_default and (not each.all or each.excluded)
+    ]:
         outcome = "the narrower request wins" if mode == INJECT else "what NVIDIA's toolkit grants stays"
         return "", [
             REQUEST_READING.finding(

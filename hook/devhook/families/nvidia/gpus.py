@@ -46,6 +46,10 @@ class Gpu(NamedTuple):
     mig_mode: bool = False
     pci_id: str = ""
 
+    @property
+    def is_another_tasks(self) -> bool:
+        return any(node.of_another_task for node in self.nodes)
+
     def dead(self, cause: str) -> "Gpu":
         remedy = f"dmesg | grep -i nvrm; nvidia-smi --gpu-reset -i {self.bdf}"
         fault = BROKEN_DEVICE.finding(

@@ -12,7 +12,7 @@ from devhook.families.nvidia.support import NVSWITCHES
 from devhook.families.reports import narrow_link
 from devhook.host import Host, pci
 from devhook.model import Json
-from devhook.model.checks import BROKEN_DEVICE, HOST
+from devhook.model.checks import HOST, UNREADABLE
 from devhook.model.device import Device
 from devhook.model.grant import ADAPTER, Grant, Peers
 
@@ -71,7 +71,7 @@ def gpus_answer(grant: Grant, peers: Peers) -> Iterator[Finding]:
     if grant.held and "error" in facts.nvml:
         remedy = "nvidia-smi; dmesg | grep -i nvrm" if facts.has_nvml else "set nvidia.driver_root"
         text = f"cannot tell whether it answers: {facts.nvml['error']}"
-        yield BROKEN_DEVICE.finding(NVIDIA.every_device, text, remedy, REFUSE if facts.has_nvml else WARN)
+        yield UNREADABLE.finding(NVIDIA.every_device, text, remedy, REFUSE if facts.has_nvml else WARN)
     for gpu in _plain(grant):
         # Only a warning by default, because some sites make instances in each job's prolog.
         if gpu.facts.mig_mode and not gpu.facts.instances:

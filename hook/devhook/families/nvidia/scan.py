@@ -26,6 +26,7 @@ from devhook.model.grant import (
     NAMES,
     OBSERVE,
     START,
+    VERIFY,
     Edits,
     Grant,
     Scan,
@@ -68,6 +69,14 @@ def read(host: Host, terms: Terms) -> Scan:
         if selection or terms.needed or terms.purpose != START:
             raise
         return Scan(facts=facts)
+    if terms.target.under_slurm and mode != OFF:
+        from devhook.families.nvidia.step import for_whole_step
+
+        gpus, about_step = for_whole_step(gpus, terms)
+        facts = facts._replace(findings=facts.findings + about_step * (bool(selection) or terms.needed))
+        # The toolkit's hook has given only this task's GPUs, though with all of the driver's files.
+        if mode == VERIFY and terms.settings["mode"] == "auto" and any(gpu.is_another_tasks for gpu in gpus):
+            mode, facts = INJECT, facts._replace(mode=INJECT)
     takes_all = selection is not None and selection.all and mode == INJECT
     keys = selection.keys if selection else ()
     if gpus and (_is_asked_anyway(gpus, terms) or (selection and _needs_nvml(gpus, keys, takes_all, terms))):
@@ -134,7 +143,12 @@ def _with_nvml(host: Host, terms: Terms, gpus: list[Gpu], facts: GpuHost) -> tup
 
     answer = host.ask("nvml", question)
     if "gpus" in answer:
-        gpus = [identified(gpu, answer["gpus"]) for gpu in gpus]
+        known = [identified(gpu, answer["gpus"]) for gpu in gpus]
+        if any(gpu.is_another_tasks for gpu in gpus):
+            # NVML lists and counts only what this task's cgroup allows.
+            pairs = zip(gpus, known, strict=True)
+            known = [old if old.is_another_tasks else new._replace(number=old.number) for old, new in pairs]
+        gpus = known
     else:
         answer = {"error": answer.get("error") or "the snapshot has no answer from NVML"}
         cause = f"the driver has not initialised it, and {answer['error']}"

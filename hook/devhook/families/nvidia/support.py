@@ -7,7 +7,7 @@ from devhook.families.nvidia.driver import find_driver
 from devhook.families.nvidia.files import read_files
 from devhook.families.nvidia.gpus import Gpu
 from devhook.families.nvidia.nodes import MAJOR, Nodes
-from devhook.families.nvidia.request import IMEX_VARIABLE, Wishes
+from devhook.families.nvidia.request import IMEX_VARIABLE, Wishes, toolkit_serves
 from devhook.host import Host
 from devhook.host.nodes import character_major, read_node, sysfs_node, udev_remedy
 from devhook.model.checks import DRIVER_FILES, unreadable
@@ -33,7 +33,8 @@ def read_support(nodes: Nodes, terms: Terms, wishes: Wishes, mode: str) -> Edits
     for role in wishes.mig_roles:
         found.append((f"NVIDIA_MIG_{role.upper()}_DEVICES", nodes.capability(f"mig/{role}")))
     files = Edits()
-    if terms.settings["libraries"] and terms.settings["mode"] != "verify":
+    by_toolkit = terms.settings["mode"] == "auto" and toolkit_serves(terms.target)
+    if terms.settings["libraries"] and terms.settings["mode"] != "verify" and not by_toolkit:
         files = read_files(find_driver(nodes.host, terms.settings["driver_root"]), wishes)
     video = _video_nodes(nodes, terms, wishes)
     return Edits((*found, *video.nodes), files.files, (*wishes.findings, *files.findings, *video.findings))

@@ -15,7 +15,7 @@ MELLANOX_VARIABLE, RDMA_VARIABLE = "MELLANOX_VISIBLE_DEVICES", "RDMA_VISIBLE_DEV
 NODES = "/dev/infiniband"
 STOCK_HOOK = "99-mellanox.sh"
 
-PORT_DOWN = Check("port-down", NODE)
+PORT_DOWN = Check("port-down", NODE, drains=True)
 ADDRESSING = Check("addressing", NODE)
 VERBS_PROVIDER = Check("verbs-provider", IMAGE)
 APP_SELECTION = Check("app-selection", REQUEST)

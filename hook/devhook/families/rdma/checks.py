@@ -133,7 +133,9 @@ def verbs_provider(grant: Grant) -> Iterator[Finding]:
 
 def app_selection(grant: Grant) -> Iterator[Finding]:
     """NCCL and UCX fall back to TCP in silence when the device that they are told to use is absent."""
-    if grant.terms.surveying or not (grant.held or (grant.choice.mode == INJECT and not grant.terms.by_default)):
+    if grant.terms.surveying or not (
+        grant.held or (grant.choice.mode == INJECT and not grant.terms.by_default)
+    ):
         return
     usable = {device.name for device in (*grant.held, *staying(grant))}
     for variable, missing in named_in_vain(
@@ -191,7 +193,9 @@ def withheld_nodes(grant: Grant) -> Iterator[Finding]:
 
 
 def stock_hook(grant: Grant) -> Iterator[Finding]:
-    asks = not grant.terms.by_default and any(selection.variable == MELLANOX_VARIABLE for selection in grant.terms.selections)
+    asks = not grant.terms.by_default and any(
+        selection.variable == MELLANOX_VARIABLE for selection in grant.terms.selections
+    )
     if asks and STOCK_HOOK in grant.terms.target.earlier_hooks:
         text = "it is still active: it takes only indices, and can add another adapter's nodes"
         yield RDMA_SET_UP.finding(f"enroot's {STOCK_HOOK}", text, "devhook install enroot")

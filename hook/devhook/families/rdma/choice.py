@@ -8,7 +8,7 @@ from devhook.families.covers import cover_directory
 from devhook.families.defaults import Catalog, merged, select, shortfall
 from devhook.families.rdma import MELLANOX_VARIABLE, NODES, RDMA, RDMA_VARIABLE
 from devhook.families.rdma.adapter import SELF_ADDRESSING_DRIVERS, adapter_of
-from devhook.model.checks import DEVICE_NODE
+from devhook.model.checks import SET_UP
 from devhook.model.device import Device, Node
 from devhook.model.grant import INJECT, VERIFY, Choice, Covers, Edits, Grant, Peers, Scan, Terms
 from devhook.model.selection import Selection
@@ -73,7 +73,7 @@ def needs(device: Device, scan: Scan, terms: Terms) -> Edits:
         else:
             remedy = f'modprobe ib_umad, or set rdma.{role} = "auto" in {terms.policy_name}'
             findings.append(
-                DEVICE_NODE.finding(label, f"policy requires {role}, and the kernel lists none", remedy)
+                SET_UP.finding(label, f"policy requires {role}, and the kernel lists none", remedy)
             )
     return Edits(tuple([(label, node) for node in nodes]), findings=tuple(findings))
 

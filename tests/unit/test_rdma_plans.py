@@ -3,9 +3,11 @@
 import pytest
 
 from devhook.errors import BadInput
+from devhook.inventory.changes import read_changes
 from devhook.model.target import Given
 from devhook.samples import aws_p4d, azure_ndv5, dgx2, dual_port, gpu_node, six_adapters
 from devhook.samples.builder import SimulatedHost
+from devhook.snapshot import SnapshotHost
 from tests.support.plans import chosen, given, plan_for, refused
 
 
@@ -330,4 +332,5 @@ def test_smi_device_is_a_part_of_its_adapter(host):
     plan = plan_for(host, mellanox="82:00.0")
 
     assert given(plan) == {"uverbs4", "umad4", "issm4", "umad6", "rdma_cm"}
+    assert not read_changes(SnapshotHost(host.snapshot()), plan.grants[0])
     assert "smi0" in plan.covers["/sys/class/infiniband"] and len(chosen(plan_for(host, mellanox="all"))) == 6

@@ -40,6 +40,8 @@ class _Draft:
         self.verbs = ""
         self.management: list[str] = []
         self.failures: dict[str, OSError] = {}
+        # The SMI device that an entry names, where that is not the adapter itself.
+        self.parts: dict[str, str] = {}
         self.netdevs: list[str] = []
         self.doubt = ""
         try:
@@ -124,7 +126,7 @@ def _read_nodes(host: Host, draft: _Draft) -> tuple[Node, ...]:
 def _node(host: Host, draft: _Draft, directory: str, entry: str) -> Node:
     place, remedy = f"{directory}/{entry}", udev_remedy(directory.rpartition("/")[2])
     # After a rebind, the same entry can be another device's.
-    witness = f"{place}/ibdev", draft.name
+    witness = f"{place}/ibdev", draft.parts.get(entry, draft.name)
     node = sysfs_node(host, f"{NODES}/{entry}", place, remedy, witness, directory == MAD, directory == VERBS)
     failure = draft.failures.get(entry)
     return node._replace(unreadable=unreadable(node.path, failure)) if failure else node
@@ -237,6 +239,7 @@ def _merge_sub_devices(drafts: dict[str, _Draft]) -> None:
     owners = {draft.parent: draft for draft in drafts.values() if draft.verbs and draft.bdf}
     for part in [draft for draft in drafts.values() if not draft.verbs and draft.parent in owners]:
         owners[part.parent].management += part.management
+        owners[part.parent].parts |= dict.fromkeys(part.management, part.name)
         owners[part.parent].failures |= part.failures
         owners[part.parent].entries += part.entries
         del drafts[part.name]

@@ -221,6 +221,15 @@ def test_all_never_includes_vgpus_or_their_parent():
     assert "no such device" in refused(plan_for(vgpu(), vfio="0"))
 
 
+def test_vgpu_that_goes_after_the_wrapper_chose_it_refuses():
+    host = vgpu()
+    (device,) = plan_for(host, nvidia=VGPU_UUIDS[0]).devices
+    pinned = {"nvidia": [[], []], "vfio": [[device.label], []]}
+    host.remove(f"/sys/bus/mdev/devices/{device.name}")
+
+    assert "gone during this start" in refused(plan_for(host, target={"pinned": pinned}, nvidia=device.name))
+
+
 def test_parent_with_no_vgpus_refuses():
     host = vgpu()
     host.remove("/sys/bus/mdev")

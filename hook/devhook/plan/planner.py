@@ -50,7 +50,7 @@ def peers_of(facts: Facts) -> Peers:
 def _as_pinned(family: str, choice: Choice, scan: Scan, terms: Terms) -> Choice:
     """Choosing again would let a device that has left since drop out of `all`, or shift the indices."""
     pinned = (terms.target.pinned or {}).get(family)
-    if pinned is None or choice.mode != INJECT:
+    if pinned is None:
         return choice
     present = {device.label: device for device in scan.devices}
     named, implied = (tuple(present[label] for label in labels if label in present) for labels in pinned)
@@ -60,6 +60,8 @@ def _as_pinned(family: str, choice: Choice, scan: Scan, terms: Terms) -> Choice:
         for label in part
         if label not in present
     ]
+    if choice.mode != INJECT:  # Another family's variable may have named only what has gone.
+        return choice._replace(findings=(*choice.findings, *gone))
     findings = (*(finding for finding in choice.findings if finding.level != REFUSE), *gone)
     return choice._replace(named=named, implied=implied, findings=findings, unmatched=len(gone))
 

@@ -3,6 +3,7 @@
 import pytest
 
 from devhook.errors import BadInput
+from devhook.model.target import Given
 from devhook.policy import Policy
 from devhook.samples import VGPU_UUIDS, gpu_node, vgpu
 from devhook.samples.builder import DRIVER_VERSION, MAJORS, SimulatedHost
@@ -259,6 +260,16 @@ def test_policy_decides_which_vfio_devices_are_handed_out():
     assert "which policy denies" in refused(plan_for(host, {**allowed, "deny": ["60:00.1"]}, vfio="60:00.0"))
     assert "vfio.mdev = true" in refused(plan_for(host, {"vfio": {"mdev": False}}, nvidia=VGPU_UUIDS[0]))
     assert "policy denies it" in refused(plan_for(host, {"deny": ["05:00.0"]}, vfio=VGPU_UUIDS[0]))
+
+
+def test_holding_a_groups_node_does_not_turn_passthrough_on():
+    host = vgpu()
+    host.vfio_device(host.function("0000:60:00.0", "10de:20b0", "0x030200", "vfio-pci"), 9, iommufd=True)
+    holding = {"given": Given(frozenset(["/dev/vfio/9", "/dev/vfio/vfio"]))}
+
+    assert "vfio.passthrough = true" in refused(plan_for(host, target=holding, vfio="60:00.0"))
+    assert not plan_for(host, target={**holding, "namespace": "a"}, vfio="60:00.0").problems
+    assert not any(audit.findings for audit in plan_for(host, target=holding, vfio=VGPU_UUIDS[0]).audits)
 
 
 def test_denial_by_uuid_holds_when_nvml_does_not_answer(host):

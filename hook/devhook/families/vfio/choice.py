@@ -53,7 +53,9 @@ def withholds(device: Device, terms: Terms, peers: Peers) -> Finding | None:
 
 def _is_given_by_others(device: Device, terms: Terms) -> bool:
     held = bool(device.nodes) and terms.target.given.holds(device.nodes[0])
-    return not terms.may_inject or (held and not terms.target.by_cdi)
+    # Naming it has devhook add the rest of its nodes, or vouch for those of a CDI spec.
+    named = any(key in device.keys for selection in terms.selections for key in selection.named)
+    return not terms.may_inject or (held and not named)
 
 
 def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:

@@ -288,6 +288,16 @@ def test_denying_a_gpu_by_uuid_denies_its_vgpus():
     )
 
 
+@pytest.mark.parametrize("below", ["", "/0000:05:00.0/information"])
+def test_denial_of_a_vgpus_parent_holds_when_that_cannot_be_read(below):
+    host, path = vgpu(), f"/proc/driver/nvidia/gpus{below}"
+    snapshot, policy = host.snapshot() | {"errors": {path: 5}}, {"deny": [host.nvml[0]["uuid"]]}
+    holding = {"given": Given(frozenset(["/dev/nvidiactl"]))}
+
+    assert f"cannot read {path}" in refused(plan_for(snapshot, policy, target=holding, vfio=VGPU_UUIDS[0]))
+    assert given(plan_for(snapshot, target=holding, vfio=VGPU_UUIDS[0])) == {"70", "vfio"}
+
+
 def test_verifying_passes_what_only_the_toolkit_can_know(host):
     jetson = SimulatedHost()
     jetson.node("/dev/nvhost-gpu", 509, 0)

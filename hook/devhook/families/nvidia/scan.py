@@ -65,7 +65,7 @@ def read(host: Host, terms: Terms) -> Scan:
     try:
         gpus = read_gpus(nodes)
     except OSError:
-        if selection or terms.needed or terms.purpose != START:
+        if selection or terms.needed or not terms.selections:
             raise
         return Scan(facts=facts)
     takes_all = selection is not None and selection.all and mode == INJECT

@@ -6,7 +6,7 @@ from devhook.errors import Finding
 from devhook.families import defaults
 from devhook.families.covers import cover_directory
 from devhook.families.vfio import NODES, PASSTHROUGH, VFIO
-from devhook.model.checks import BAD_REQUEST
+from devhook.model.checks import BAD_REQUEST, UNREADABLE
 from devhook.model.device import Device
 from devhook.model.grant import ACCELERATOR, INJECT, VERIFY, Choice, Covers, Edits, Grant, Peers, Scan, Terms
 
@@ -40,6 +40,9 @@ def withholds(device: Device, terms: Terms, peers: Peers) -> Finding | None:
     for gpu in peers.devices.get(ACCELERATOR, ()):
         if gpu.bdf in device.keys and not gpu.part_of and terms.denies(gpu):
             return terms.withheld(device, f"policy denies its parent, {gpu.name}")
+        if gpu.bdf in device.keys and terms.deny and gpu.doubt and not gpu.nodes:
+            text = f"policy may deny its parent: {gpu.doubt}"
+            return UNREADABLE.finding(device.label, text, "start it again; dmesg")
     if device.kind != PASSTHROUGH:
         key, what = "mdev", "mediated devices"
     elif _is_given_by_others(device, terms):

@@ -298,6 +298,14 @@ def test_denial_of_a_vgpus_parent_holds_when_that_cannot_be_read(below):
     assert given(plan_for(snapshot, target=holding, vfio=VGPU_UUIDS[0])) == {"70", "vfio"}
 
 
+@pytest.mark.parametrize("when", ["earlier_hooks", "later_hooks"])
+def test_naming_a_denied_gpu_refuses_whenever_the_toolkit_runs(host, when):
+    policy, target = {"deny": ["nvidia0"]}, {when: TOOLKIT_HOOK}
+
+    assert "policy denies it" in refused(plan_for(host, policy, target=target, nvidia="0"))
+    assert not plan_for(host, policy, target=target, nvidia="1").problems
+
+
 def test_verifying_passes_what_only_the_toolkit_can_know(host):
     jetson = SimulatedHost()
     jetson.node("/dev/nvhost-gpu", 509, 0)

@@ -23,6 +23,8 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
         if choice.mode == INJECT:
             wanted = [granting.steps.needs(device, scan, terms) for device, bar in bars.items() if not bar]
             wanted.append(granting.shared_needs(devices))
+    else:
+        findings += filter(None, (granting.steps.withholds(device, terms, peers) for device in choice.named))
     nodes: dict[str, tuple[str, Node]] = {}
     absent: dict[str, Node] = {}
     for edits in wanted:

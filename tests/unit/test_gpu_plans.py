@@ -3,6 +3,7 @@
 import pytest
 
 from devhook.errors import BadInput
+from devhook.model.target import Given
 from devhook.policy import Policy
 from devhook.samples import VGPU_UUIDS, gpu_node, vgpu
 from devhook.samples.builder import DRIVER_VERSION, MAJORS, SimulatedHost
@@ -221,6 +222,15 @@ def test_all_never_includes_vgpus_or_their_parent():
     assert "no such device" in refused(plan_for(vgpu(), vfio="0"))
 
 
+def test_vgpu_that_goes_after_the_wrapper_chose_it_refuses():
+    host = vgpu()
+    (device,) = plan_for(host, nvidia=VGPU_UUIDS[0]).devices
+    pinned = {"nvidia": [[], []], "vfio": [[device.label], []]}
+    host.remove(f"/sys/bus/mdev/devices/{device.name}")
+
+    assert "gone during this start" in refused(plan_for(host, target={"pinned": pinned}, nvidia=device.name))
+
+
 def test_parent_with_no_vgpus_refuses():
     host = vgpu()
     host.remove("/sys/bus/mdev")
@@ -252,6 +262,16 @@ def test_policy_decides_which_vfio_devices_are_handed_out():
     assert "policy denies it" in refused(plan_for(host, {"deny": ["05:00.0"]}, vfio=VGPU_UUIDS[0]))
 
 
+def test_holding_a_groups_node_does_not_turn_passthrough_on():
+    host = vgpu()
+    host.vfio_device(host.function("0000:60:00.0", "10de:20b0", "0x030200", "vfio-pci"), 9, iommufd=True)
+    holding = {"given": Given(frozenset(["/dev/vfio/9", "/dev/vfio/vfio"]))}
+
+    assert "vfio.passthrough = true" in refused(plan_for(host, target=holding, vfio="60:00.0"))
+    assert not plan_for(host, target={**holding, "namespace": "a"}, vfio="60:00.0").problems
+    assert not any(audit.findings for audit in plan_for(host, target=holding, vfio=VGPU_UUIDS[0]).audits)
+
+
 def test_denial_by_uuid_holds_when_nvml_does_not_answer(host):
     policy = {"deny": [host.mig(0, gi=1)]}
     host.nvml.clear()
@@ -266,6 +286,24 @@ def test_denying_a_gpu_by_uuid_denies_its_vgpus():
     assert "denies its parent" in refused(
         plan_for(host, {"deny": [host.nvml[0]["uuid"]]}, vfio=VGPU_UUIDS[0])
     )
+
+
+@pytest.mark.parametrize("below", ["", "/0000:05:00.0/information"])
+def test_denial_of_a_vgpus_parent_holds_when_that_cannot_be_read(below):
+    host, path = vgpu(), f"/proc/driver/nvidia/gpus{below}"
+    snapshot, policy = host.snapshot() | {"errors": {path: 5}}, {"deny": [host.nvml[0]["uuid"]]}
+    holding = {"given": Given(frozenset(["/dev/nvidiactl"]))}
+
+    assert f"cannot read {path}" in refused(plan_for(snapshot, policy, target=holding, vfio=VGPU_UUIDS[0]))
+    assert given(plan_for(snapshot, target=holding, vfio=VGPU_UUIDS[0])) == {"70", "vfio"}
+
+
+@pytest.mark.parametrize("when", ["earlier_hooks", "later_hooks"])
+def test_naming_a_denied_gpu_refuses_whenever_the_toolkit_runs(host, when):
+    policy, target = {"deny": ["nvidia0"]}, {when: TOOLKIT_HOOK}
+
+    assert "policy denies it" in refused(plan_for(host, policy, target=target, nvidia="0"))
+    assert not plan_for(host, policy, target=target, nvidia="1").problems
 
 
 def test_verifying_passes_what_only_the_toolkit_can_know(host):

@@ -66,7 +66,7 @@ def read(host: Host, terms: Terms) -> Scan:
     try:
         gpus = read_gpus(nodes)
     except OSError:
-        if selection or terms.needed or terms.purpose != START:
+        if selection or terms.needed or not terms.selections:
             raise
         return Scan(facts=facts)
     if terms.target.under_slurm and mode != OFF:

@@ -50,6 +50,22 @@ def test_unknown_allocation_is_planned_for_one_task_with_a_warning(ids):
     assert chosen(plan) == ["nvidia0"] and [each.check for each in plan.findings] == ["step-allocation"]
 
 
+@pytest.mark.parametrize(
+    ("count", "groups", "names"),
+    [
+        ("1", [], ["nvidia0"]),
+        ("4", [], [f"nvidia{n}" for n in range(4)]),
+        ("2", ["1,2", "0,3"], ["nvidia0", "nvidia3"]),
+    ],
+)
+def test_variable_with_only_the_first_tasks_gpu_is_made_up_for(count, groups, names):
+    host = first_task().snapshot() | {"slurm_job": {"groups": groups}}
+
+    plan = plan_for(host, target=UNDER_SLURM, nvidia="all", SLURM_STEP_GPUS="0", SLURM_GPUS_ON_NODE=count)
+
+    assert (chosen(plan), plan.warnings) == (names, [])
+
+
 def test_slurms_variables_mean_nothing_to_an_oci_container():
     assert chosen(plan_for(first_task(), nvidia="all", SLURM_STEP_GPUS="0,2", SLURM_JOB_ID="1")) == [
         "nvidia0"

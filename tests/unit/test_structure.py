@@ -51,6 +51,7 @@ def calls_made_by(work):
 
 def io_among(calls):
     harmless = {("posix", "major"), ("posix", "minor"), ("posix", "fspath")}
+    harmless.add(("time", "perf_counter"))  # Hypothesis times the garbage collector.
     seams = ("devhook.linux.", "devhook.snapshot", "posix.", "io.", "_io.", "time.", "subprocess.")
     return {
         (module, name)

@@ -30,7 +30,10 @@ def memlock(grant: Grant) -> Iterator[Finding]:
             )
             yield MEMLOCK.finding(CONTAINER, text, remedy)._replace(fault=REQUEST)
         elif target.under_slurm:
-            yield MEMLOCK.finding(CONTAINER, text, "LimitMEMLOCK=infinity for slurmd")
+            remedy = (
+                "PropagateResourceLimitsExcept=MEMLOCK in slurm.conf, and LimitMEMLOCK=infinity for slurmd"
+            )
+            yield MEMLOCK.finding(CONTAINER, text, remedy)
         else:
             remedy = "ulimit -l unlimited" if target.under_enroot else "--ulimit memlock=-1"
             yield MEMLOCK.finding(CONTAINER, text, remedy)._replace(fault=REQUEST)

@@ -1,4 +1,4 @@
-"""`slurm prolog` and `slurm health`. Only a faulty device gives status 1: Slurm drains a node for any failure."""
+"""`slurm prolog` and `slurm health`. Only a faulty device gives status 1, since Slurm drains for that."""
 
 import os
 from argparse import Namespace

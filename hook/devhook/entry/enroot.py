@@ -70,9 +70,20 @@ def _target(container: Container, mounts: dict[str, str]) -> Target:
         earlier_hooks=frozenset(
             name for family in FAMILIES for name in family.enroot_hooks if _is_active(name)
         ),
-        memlock=None if process.is_host_root() else process.memlock_limit("self"),
+        memlock=_jobs_memlock(),
         own_network=bool(os.environ.get("ENROOT_UNSHARE_NET")),
     )
+
+
+def _jobs_memlock() -> int | None:
+    """Under pyxis the hook has slurmd's limit, and the tasks then take the submitter's, as far as they may."""
+    if process.is_host_root():
+        return None
+    propagated = os.environ.get("SLURM_RLIMIT_MEMLOCK", "").removeprefix("U")
+    if not (propagated.isdecimal() and len(propagated) < 21):
+        return process.memlock_limit("self")
+    hard = process.memlock_limit("self", hard=True)
+    return int(propagated) if hard is None else min(int(propagated), hard)
 
 
 def _is_active(hook: str) -> bool:

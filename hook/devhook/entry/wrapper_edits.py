@@ -92,7 +92,7 @@ def _planned_edits(plan: Plan, target: Target, restoring: bool) -> tuple[Edits, 
     if restoring:
         check_restorable(plan, target.given)
         return {}, {}
-    # A pinned choice leaves out what was wrong with the request, which under enforce = false is yet to be said.
+    # A pinned choice leaves out what was wrong with the request, which enforce = false has yet to say.
     return _rule_edits(plan, target), _choice(plan) if plan.policy.enforce else {}
 
 

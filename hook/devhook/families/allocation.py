@@ -1,8 +1,15 @@
-"""The devices that Slurm says it allocated. Its variables only ever select: cgroups decide what opens."""
+"""The devices that Slurm says it allocated. Its word only ever selects: cgroups decide what opens."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+from devhook.linux.child import find_program, run_program
+from devhook.model import Json
 from devhook.model.device import Device
+
+SLURM_DIRECTORY = "/opt/slurm/bin"
+_TIME_LIMIT = 5
 
 
 def allocated(devices: Sequence[Device], ids: str) -> list[Device] | None:
@@ -13,3 +20,23 @@ def allocated(devices: Sequence[Device], ids: str) -> list[Device] | None:
     if any(device.part_of for device in devices) or not all(each in by_number for each in wanted):
         return None
     return [by_number[each] for each in wanted]
+
+
+def ask_controller(env: Mapping[str, str], gres: str) -> Json:
+    """The job's ids of a resource on each group of its nodes. With no answer, there are no groups."""
+    job, output = env.get("SLURM_JOB_ID", ""), ""
+    if job.isdecimal():
+        program = find_program("scontrol") or f"{SLURM_DIRECTORY}/scontrol"
+        settings = {name: env[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in env}
+        with suppress(OSError):
+            output = run_program([program, "-d", "show", "job", job], _TIME_LIMIT, settings)[1]
+    lines = (line for line in output.splitlines() if line.lstrip().startswith("Nodes="))
+    groups = (",".join(re.findall(rf"\b{gres}(?::[^,(]*)?\(IDX:([\d,-]+)\)", line)) for line in lines)
+    return {"groups": [_spelled_out(group) for group in groups if group]}
+
+
+def _spelled_out(ranges: str) -> str:
+    ends = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", ranges)
+    return ",".join(
+        str(number) for first, last in ends for number in range(int(first), int(last or first) + 1)
+    )

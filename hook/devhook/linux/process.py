@@ -78,10 +78,10 @@ def start_time(pid: int | str) -> int:
     return int(fields[19]) if fields and fields[0] not in "ZX" else 0
 
 
-def memlock_limit(pid: int | str) -> int | None:
-    """The soft limit in bytes, or None for no limit."""
-    soft = read_attribute(f"/proc/{pid}/limits").partition("Max locked memory")[2].split()[:1]
-    return int(soft[0]) if soft and soft[0].isdigit() else None
+def memlock_limit(pid: int | str, hard: bool = False) -> int | None:
+    """In bytes, or None for no limit."""
+    words = read_attribute(f"/proc/{pid}/limits").partition("Max locked memory")[2].split()
+    return int(words[hard]) if words and words[hard].isdigit() else None
 
 
 def on_cgroup_v2() -> bool:

@@ -57,15 +57,9 @@ class Plan:
             outcome = (
                 f"not get all that it needs for {self.request}" if self.request else "not have usable devices"
             )
-        cause = shorten(_cause(problems[0]), 160)
+        cause = shorten(problems[0].cause or f"{shorten(problems[0].subject, 60)}: {problems[0].text}", 200)
         others = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
         return Refusal(f"it would {outcome} ({cause}{others})", problems)
-
-
-def _cause(problem: Finding) -> str:
-    """A text that speaks of "it" says little without its subject."""
-    needs_subject = problem.text.startswith(("it ", "its "))
-    return problem.cause or (f"{shorten(problem.subject, 60)}: " if needs_subject else "") + problem.text
 
 
 def _share(grant: Grant, problems: list[Finding]) -> str:

@@ -30,7 +30,7 @@ class Attempt:
 
     @property
     def context(self) -> dict[str, str]:
-        """Who and where, for a refusal or a warning. The user is the kernel's word, and never a variable's."""
+        """Who and where. The user is the kernel's word, and never a variable's."""
         import pwd
 
         user = ""

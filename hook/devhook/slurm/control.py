@@ -6,6 +6,7 @@ import shutil
 from contextlib import suppress
 from typing import NamedTuple
 
+from devhook.families.allocation import SLURM_DIRECTORY
 from devhook.linux.child import SYSTEM_DIRECTORIES, callers_environment, run_program
 
 # A reason that starts so is devhook's own.
@@ -21,7 +22,7 @@ class NodeState(NamedTuple):
 
 def _run(name: str, *arguments: str) -> str:
     # slurmd gives its scripts no PATH.
-    places = (os.environ.get("PATH", ""), *SYSTEM_DIRECTORIES, "/opt/slurm/bin")
+    places = (os.environ.get("PATH", ""), *SYSTEM_DIRECTORIES, SLURM_DIRECTORY)
     if not (program := shutil.which(name, path=":".join(filter(None, places)))):
         raise OSError(0, "not found", name)
     status, output = run_program([program, *arguments], _TIME_LIMIT, callers_environment())

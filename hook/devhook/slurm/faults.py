@@ -1,4 +1,4 @@
-"""The findings for which a node is drained: faults seen in a device, which no user and no policy file can cause."""
+"""What a node is drained for: faults seen in a device, which no user and no policy file can cause."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -29,6 +29,9 @@ from devhook.model.grant import (
 )
 from devhook.model.selection import Selection
 
+# A job that has one of these was allocated GPUs.
+SLURM_SIGNS = {STEP_VARIABLE, "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"}
+
 
 def whole_gpus(scan: Scan) -> list[Device]:
     return [device for device in scan.devices if device.kind == "gpu"]
@@ -65,7 +68,12 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
 def _held(scan: Scan, terms: Terms) -> tuple[Device, ...]:
     """Those that the spec grants. The GPU Operator's nodes are not in the host's own /dev."""
     given = terms.target.given
-    if terms.target.under_slurm and given.whole_dev and terms.env.get(STEP_VARIABLE) and not terms.selections:
+    if (
+        terms.target.under_slurm
+        and given.whole_dev
+        and terms.env.keys() & SLURM_SIGNS
+        and not terms.selections
+    ):
         return tuple(gpu for gpu in whole_gpus(scan) if gpu.nodes and given.reaches(gpu.nodes[0]))
     firsts = ((gpu, gpu.nodes[0]) for gpu in whole_gpus(scan) if gpu.nodes)
     return tuple(

@@ -72,7 +72,7 @@ def read(host: Host, terms: Terms) -> Scan:
     if terms.target.under_slurm and mode != OFF:
         from devhook.families.nvidia.step import for_whole_step
 
-        gpus, about_step = for_whole_step(gpus, terms)
+        gpus, about_step = for_whole_step(host, gpus, terms.env)
         facts = facts._replace(findings=facts.findings + about_step * (bool(selection) or terms.needed))
         # The toolkit's hook has given only this task's GPUs, though with all of the driver's files.
         if mode == VERIFY and terms.settings["mode"] == "auto" and any(gpu.is_another_tasks for gpu in gpus):

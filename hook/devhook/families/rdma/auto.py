@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from devhook.errors import Finding, shorten
 from devhook.families.affinity import closeness, nearest
 from devhook.families.rdma.adapter import Port, adapter_of
-from devhook.families.rdma.libraries import nccl_uses
+from devhook.families.rdma.libraries import nccl_uses, way_to_adapters
 from devhook.host import pci
 from devhook.model.checks import AFFINITY, BAD_REQUEST
 from devhook.model.device import Device
@@ -25,7 +25,8 @@ def nearest_adapters(
     # A broken function is chosen like any other, and refuses: a further one would be slow in silence.
     offered = [device for device in pool if terms.offers(device) and (device.nodes or device.faults)]
     if not offered:
-        return [], [BAD_REQUEST.finding(subject, "there is no adapter to choose from", "devhook list")]
+        remedy = way_to_adapters(terms) if terms.target.under_slurm else "devhook list"
+        return [], [BAD_REQUEST.finding(subject, "there is no adapter to choose from", remedy)]
     # The admin's topology file and the job's own variable each say which adapters are for jobs.
     meant = _prefer(offered, lambda device: pci.card(device.bdf) in topology)
     meant = _prefer(meant, lambda device: not device.nodes or nccl_uses(terms, device.name))

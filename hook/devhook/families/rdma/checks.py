@@ -18,7 +18,7 @@ from devhook.families.rdma import (
 )
 from devhook.families.rdma.adapter import adapter_of
 from devhook.families.rdma.choice import barred_nodes, missing_adapters, staying
-from devhook.families.rdma.libraries import named_in_vain
+from devhook.families.rdma.libraries import named_in_vain, way_to_adapters
 from devhook.families.rdma.links import Link
 from devhook.families.rdma.providers import Verbs, provider_for, read_verbs, what_is_lacking
 from devhook.linux.image import Image
@@ -159,7 +159,7 @@ def nothing_granted(grant: Grant) -> Iterator[Finding]:
     elif not scope:
         why, remedy = "none of them is a Mellanox one", f"use {RDMA_VARIABLE}"
     elif any(device.nodes[0].denial == errno.EPERM for device in scope):
-        why, remedy = "they are outside this job's cgroup", "ask the scheduler for them (--gres)"
+        why, remedy = "they are outside this job's cgroup", way_to_adapters(grant.terms)
     elif any(device.foreign for device in scope):
         why, remedy = "they are in another network namespace", "use the host's network, or move one in"
     elif any(map(grant.terms.denies, scope)):

@@ -1,4 +1,4 @@
-"""The adapters that a job's variables tell its libraries to use."""
+"""The adapters that a job's variables tell its libraries to use, and that Slurm says it has."""
 
 from collections.abc import Collection, Iterator
 
@@ -35,3 +35,10 @@ def named_in_vain(
             # To UCX, an entry with no port is a netdev, for TCP.
             names = [word.partition(":")[0] for word in words if ":" in word or word in known]
             yield variable, [name for name in names if name not in usable and "*" not in name]
+
+
+def way_to_adapters(terms: Terms) -> str:
+    """For a job whose cgroup has none. Slurm withholds them from tasks that it binds to GPUs."""
+    if terms.env.get("SLURM_STEP_NICS") and terms.env.get("SLURMD_TRES_BIND"):
+        return "add --accel-bind=n to srun"
+    return "ask the scheduler for them (--gres)"

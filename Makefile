@@ -3,7 +3,7 @@ PY := .venv/bin/python
 # Tests spend much of their time waiting, so this is one more than CI has cores.
 WORKERS ?= 3
 
-.PHONY: demo demo-packaged test test-packaged-build test-faults test-kernel test-packages lint bundle deb rpm bench soak clean
+.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-packages lint bundle deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo
@@ -20,6 +20,10 @@ test: .venv/ready
 test-packaged-build: bundle
 	@scripts/setup containers
 	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest -n $(WORKERS) -m 'not source_only' tests/containers tests/compat
+
+test-cuda: bundle
+	@scripts/setup cuda
+	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest -n $(WORKERS) tests/cuda
 
 test-faults: bundle
 	@scripts/setup containers

@@ -7,6 +7,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.support.driver import compiled
 from tests.support.enroot import Enroot
 from tests.support.machine import USER
@@ -17,6 +19,7 @@ from tests.support.verbs import needed_by
 from .hosts import MULTIARCH
 
 ROUTES = ("hook", "wrapper", "enroot")
+every_route = pytest.mark.parametrize("route", ROUTES)
 LOADER = "ld-linux-x86-64.so.2"
 GLIBC = (LOADER, "libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1")
 COMPAT = "/usr/local/cuda/compat"

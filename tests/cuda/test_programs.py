@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.tools import need, need_tool
+from tests.support.tools import missing, need_tool
 
 from .hosts import HOSTS_CUDA, LAYOUTS, MULTIARCH, install_driver, node, version
-from .jobs import ROUTES, Job, initialised, listed, said
+from .jobs import ROUTES, Job, every_route, initialised, listed, said
 
-every_route = pytest.mark.parametrize("route", ROUTES)
 LOADERS = ("libOpenCL.so.1", "libvulkan.so.1", "libEGL.so.1", "libXext.so.6")
 VENDORS = {"libnvidia-opencl.so.1", "libGLX_nvidia.so.0", "libEGL_nvidia.so.0"}
 THROUGH_LOADERS = "LD_DEBUG=files driver-program opencl vulkan egl"
+MUSL = "/lib/ld-musl-x86_64.so.1"
 
 
 def add_python(job):
@@ -116,7 +116,9 @@ def test_driver_is_found_in_each_layout(simulate, layout, route):
     job = Job(machine, route)
     job.add_libraries(*LOADERS)
 
-    done = job.run(f"{THROUGH_LOADERS} cuda; nvidia-smi -h | grep -c v{version()}", "compute,utility,graphics")
+    done = job.run(
+        f"{THROUGH_LOADERS} cuda; nvidia-smi -h | grep -c v{version()}", "compute,utility,graphics"
+    )
 
     assert said(done) == [HOSTS_CUDA, "1"]
     assert initialised(done) >= VENDORS and "devhook:" not in done.stderr
@@ -172,10 +174,10 @@ def test_stub_in_the_images_cache_does_not_win(machine):
 @every_route
 def test_musl_image_starts_and_its_loader_finds_the_driver(machine, route):
     job = Job(machine, route, glibc=None)
-    job.copy(Path(need("musl-ldd")).resolve(), "/lib/ld-musl-x86_64.so.1")
+    job.copy(MUSL if Path(MUSL).exists() else missing("musl"), MUSL)
     job.write("/etc/ld-musl-x86_64.path", "/lib:/usr/local/lib:/usr/lib")
     # NVIDIA's libraries want glibc's symbols, so finding them is as far as musl gets.
-    script = "/lib/ld-musl-x86_64.so.1 --list /usr/lib/libnvidia-encode.so.1 || true"
+    script = f"{MUSL} --list /usr/lib/libnvidia-encode.so.1 || true"
 
     assert "libnvcuvid.so.1 => /usr/lib/" in job.run(script, "all").stdout
     assert not job.path("/etc/ld.so.cache").exists()

@@ -60,6 +60,8 @@ def _placed(path, layout):
 
 def install_driver(machine, layout="debian", under="", without=()):
     """Libraries are mounted read-only, which is quicker than a copy and keeps the originals safe."""
+    if layout == "rhel":
+        machine.write(f"{under}/usr/lib64/libc.so.6", "")
     mounts = []
     for source in packages().glob("*/**/*"):
         path = f"/{source.relative_to(packages())}"

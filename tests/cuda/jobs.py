@@ -54,7 +54,7 @@ class Job:
         self.bundle = None if self.enroot else Bundle(machine, runtime, owner)
         self.rootfs = (self.enroot or self.bundle).rootfs
         self.owner = USER if self.enroot else owner
-        self.read_only = False
+        self.read_only, self.remap_root = False, True
         if route == "wrapper":
             self.bundle.through_wrapper()
         if glibc:
@@ -105,7 +105,7 @@ class Job:
         self.ldconfig("new" if is_debian else "compat")
 
     def ldconfig(self, form="new"):
-        self.machine.run("ldconfig", "-c", form, "-r", self.rootfs, check=True)
+        self.machine.run("chroot", self.rootfs, "/sbin/ldconfig", "-c", form, check=True)
 
     def add_needs_of(self, *files):
         for path in needed_by(*files):
@@ -155,7 +155,7 @@ class Job:
         if self.enroot:
             # The stand-in gives the image's variables only to hooks.
             exports = "".join(f"export {shlex.quote(line)}; " for line in lines)
-            argv = self.enroot.command(exports + script, lines, remap_root=True)
+            argv = self.enroot.command(exports + script, lines, self.remap_root)
             return argv, {"user": USER, "env": self.enroot.env}
         self.bundle.process["env"][1:] = lines
         argv = self.bundle.save(script)

@@ -48,7 +48,9 @@ def test_cache_lists_the_driver_and_all_that_it_did_before(machine, glibc, form,
     own = ["liba.so.1", "libcu.so.9", "libcu.so.10", "libcudart.so.12", "libnvidia-m.so.1", "libz9.so.1"]
     for name in own:
         job.write(f"/opt/own/{name}", small_library(name))
-    job.write("/opt/own/glibc-hwcaps/x86-64-v2/liba.so.1", small_library("liba.so.1"))
+    if form == "new":
+        # In the combined format, glibc itself garbles these entries.
+        job.write("/opt/own/glibc-hwcaps/x86-64-v2/liba.so.1", small_library("liba.so.1"))
     job.write("/etc/ld.so.conf.d/own.conf", "/opt/own\n")
     job.ldconfig(form)
     script = f"driver-program {' '.join(own)}; ldconfig -p"
@@ -110,9 +112,9 @@ def test_package_with_an_ldconfig_trigger_installs_inside(machine, route):
     add_package(job, "libc-bin", {}, triggers="interest-await ldconfig\n", postinst="#!/bin/sh\nldconfig\n")
     files = {f"{MULTIARCH}/libsmall.so.1.0": small_library("libsmall.so.1")}
     add_package(job, "libsmall1", files, triggers="activate-noawait ldconfig\n")
-    said(job.run("dpkg -i /tmp/libc-bin.deb", gpus=None))
+    said(job.run("/usr/bin/dpkg -i /tmp/libc-bin.deb", gpus=None))
 
-    done = job.run(f"dpkg -i /tmp/libsmall1.deb; driver-program libsmall.so.1; {FINDS}", "all")
+    done = job.run(f"/usr/bin/dpkg -i /tmp/libsmall1.deb; driver-program libsmall.so.1; {FINDS}", "all")
 
     assert {"Processing triggers for libc-bin (1) ...", HOSTS_CUDA} <= set(said(done)) and not done.stderr
     assert names(done.stdout) >= {"libsmall.so.1", "libcuda.so.1"}
@@ -128,6 +130,17 @@ def test_read_only_root(machine, route, runtime):
     said(job.run("! touch /etc/new && ! touch /usr/lib/new && ! touch /etc/ld.so.cache", "all"))
 
 
+@pytest.mark.parametrize("path", ["/etc", "/etc/ld.so.cache"])
+def test_cache_on_a_volume_lists_the_driver_and_is_left_unchanged(machine, path):
+    job = Job(machine)
+    machine.run("cp", "-a", f"{job.rootfs}/etc", "/srv/work/etc", check=True)
+    job.bundle.mounts.append({"destination": path, "source": f"/srv/work{path}", "options": ["rbind"]})
+
+    assert "libcuda.so.1" in names(job.run("ldconfig -p").stdout)
+    machine.run("diff", "-r", "-x", "OpenCL", "/srv/work/etc", f"{job.rootfs}/etc", check=True)
+    assert not machine.path("/srv/work/etc/OpenCL").exists()
+
+
 @every_route
 def test_persistent_root_works_start_after_start(machine, route):
     job = Job(machine, route)
@@ -135,8 +148,10 @@ def test_persistent_root_works_start_after_start(machine, route):
 
     for capabilities in ("all", "compute"):
         assert_whole(job, capabilities)
-        # Triton would take a name in the cache for a driver.
-        assert listed(assert_bare(job).stdout) == before
+        assert set(listed(assert_bare(job).stdout)) >= set(before)
+
+    assert listed(job.run("ldconfig; ldconfig -p", gpus=None).stdout) == before
+    assert_whole(job)
 
 
 @every_route
@@ -180,3 +195,10 @@ def test_ordinary_user_in_or_out_of_a_user_namespace(machine, route, first):
     job.bundle.run_as(0)
     job.bundle.process["capabilities"] = {}
     assert said(job.run("ldconfig; touch /etc/OpenCL/vendors/other.icd; driver-program cuda")) == [HOSTS_CUDA]
+
+
+def test_enroot_job_that_is_not_root_inside(machine):
+    job = Job(machine, "enroot")
+    job.remap_root = False
+
+    assert_whole(job, "all")

@@ -74,6 +74,25 @@ def test_image_with_its_own_icd_files_lists_the_driver_once(machine):
 
 
 @every_route
+def test_entry_point_may_write_the_opencl_file_itself(machine, route):
+    """Many do, because NVIDIA's toolkit leaves it to the image."""
+    job = Job(machine, route)
+    script = "mkdir -p /etc/OpenCL/vendors; echo libnvidia-opencl.so.1 >/etc/OpenCL/vendors/nvidia.icd"
+
+    for gpus in ("0", "0", None):
+        said(job.run(script, gpus=gpus))
+
+
+def test_images_icd_file_that_names_a_missing_library_is_covered(machine):
+    job = Job(machine)
+    job.add_libraries(*LOADERS)
+    job.write("/etc/OpenCL/vendors/nvidia.icd", "/opt/libnvidia-opencl.so.470.1\n")
+
+    assert "libnvidia-opencl.so.1" in initialised(job.run(THROUGH_LOADERS))
+    assert "470" in job.path("/etc/OpenCL/vendors/nvidia.icd").read_text()
+
+
+@every_route
 def test_video_brings_computes_files(machine, route):
     script = "driver-program libnvidia-encode.so.1 libnvcuvid.so.1 cuda; ls /dev/nvidia-uvm"
 
@@ -107,12 +126,10 @@ def test_every_library_that_is_given_loads(machine):
 def test_driver_is_found_in_each_layout(simulate, layout, route):
     machine = simulate(node())
     if layout == "unpacked":
-        install_driver(machine, under=(root := "/srv/work/driver"))
+        install_driver(machine, under="/srv/work/driver")
+        machine.set_policy('[nvidia]\ndriver_root = "/srv/work/driver"\n')
     else:
         install_driver(machine, layout)
-        root = LAYOUTS[layout][0]
-    if root and not layout.startswith("gke"):
-        machine.set_policy(f'[nvidia]\ndriver_root = "{root}"\n')
     job = Job(machine, route)
     job.add_libraries(*LOADERS)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .hosts import COMPAT_CUDA, HOSTS_CUDA, install_driver, node, version
+from .hosts import COMPAT_CUDA, HOSTS_CUDA, MULTIARCH, install_driver, node, version
 from .jobs import COMPAT, Job, every_route, listed, said
 
 NEEDS_13 = "cuda>=13.2 brand=unknown,driver>=535,driver<536 brand=tesla,driver>=535,driver<536"
@@ -40,6 +40,31 @@ def test_compat_libraries_are_not_left_in_force_for_the_next_start(machine, rout
     assert "No such file" in job.run("driver-program cuda", gpus=None).stdout
 
 
+def add_toolkits_leftovers(job):
+    """What `docker commit` keeps of a container that NVIDIA's toolkit served."""
+    for stem in ("libcuda", "libnvidia-ptxjitcompiler"):
+        job.write(f"{MULTIARCH}/{stem}.so.{version()}", "")
+        job.link(f"{MULTIARCH}/{stem}.so.1", f"{stem}.so.{version()}")
+
+
+def test_compat_libraries_win_over_the_images_links_to_the_hosts_version(machine):
+    job = Job(machine)
+    job.add_compat()
+    add_toolkits_leftovers(job)
+
+    assert loaded(job) == loaded(job, "ldconfig") == (COMPAT_CUDA, True)
+
+
+def test_compat_libraries_do_not_stop_a_container_that_mounts_the_hosts_libraries(simulate):
+    machine = simulate(node())
+    install_driver(machine, "ubuntu")
+    job = Job(machine)
+    job.add_compat()
+    job.bundle.bind(MULTIARCH, "ro")
+
+    assert loaded(job) == (COMPAT_CUDA, True)
+
+
 @pytest.mark.parametrize("way", ["unused", "cached", "on the path"])
 @every_route
 def test_geforce_gets_the_hosts_copy(simulate, route, way):
@@ -75,14 +100,20 @@ def test_image_a_major_version_ahead_is_told_both_versions(machine, route):
 
     done = job.run("true", NVIDIA_REQUIRE_CUDA="cuda>=13.2")
 
-    assert done.returncode != 0 and all(word in done.stderr for word in ("cuda-version", "13.2", "12.2"))
+    assert done.returncode != 0 and all(
+        word in done.stderr for word in ("cuda>=13.2", "CUDA 12.2", "older CUDA")
+    )
     said(job.run("true", NVIDIA_REQUIRE_CUDA="cuda>=13.2", NVIDIA_DISABLE_REQUIRE="1"))
 
 
 def test_brand_clause_does_not_excuse_an_image_that_has_no_compat_libraries(machine):
-    said(Job(machine).run("true", NVIDIA_REQUIRE_CUDA=NEEDS_13))
+    job = Job(machine)
+    said(job.run("true", NVIDIA_REQUIRE_CUDA=NEEDS_13.replace("13.2", "12.8")))
+    assert not machine.devhook("why").stdout
 
-    assert "cuda-version" in machine.devhook("why").stdout
+    said(job.run("true", NVIDIA_REQUIRE_CUDA=NEEDS_13))
+
+    assert "cuda>=13.2" in machine.devhook("why").stdout
 
 
 @every_route

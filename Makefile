@@ -3,11 +3,7 @@ PY := .venv/bin/python
 # Tests spend much of their time waiting, so this is one more than CI has cores.
 WORKERS ?= 3
 
-<<<<<<< HEAD
-.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-packages lint bundle deb rpm bench soak clean
-=======
-.PHONY: demo demo-packaged test test-packaged-build test-faults test-kernel test-gpu test-packages lint bundle deb rpm bench soak clean
->>>>>>> main
+.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-gpu test-packages lint bundle deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo

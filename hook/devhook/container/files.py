@@ -9,11 +9,13 @@ from functools import partial
 
 from devhook.container.access import Container
 from devhook.container.holder import HOLDER, Holder, held_name
-from devhook.container.libraries import libc_directory, libc_directory_32, rival_paths, role_of
+from devhook.container.libraries import content_of, libc_directory, libc_directory_32, rival_paths, role_of
 from devhook.container.loader_cache import add_to_cache
 from devhook.errors import REFUSE, WARN, explain
 from devhook.linux.rooted import Place, Root, make_mount_point, same_mount
 from devhook.model.device import LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, SHARED, HostFile
+
+_MAX_TEXT = 4096
 
 
 def add_files(root: Root, files: list[HostFile], container: Container) -> list[str]:
@@ -107,9 +109,26 @@ class _Provider:
         present = [path for path in file.names if self.root.stat(path)]
         for path in () if is_directory else present:
             with self.root.open(path) as existing:
-                self._cover(existing, file)
-        if not present and file.role != REPLACEMENT:
+                if file.text is None or content_of(existing, _MAX_TEXT) != file.text.encode():
+                    self._cover(existing, file)
+        if present or file.role == REPLACEMENT:
+            return
+        if file.text is None:
             self._link(file, file.names[0], file.names[0], on_root_only=False)
+        else:
+            self._write(file, file.text)
+
+    def _write(self, file: HostFile, text: str) -> None:
+        """A file of the container's own, since many an entry point writes the same one."""
+        above, _, entry = file.names[0].rpartition("/")
+        with self._writable(above, on_root_only=False) as directory:
+            try:
+                fd = os.open(entry, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=directory.fd)
+            except FileExistsError:
+                self.holder.mount_over(held_name(file), directory, entry)
+            else:
+                with open(fd, "wb") as written:
+                    written.write(text.encode())
 
     def _cover(self, found: Place, file: HostFile) -> None:
         """The image's own copy is for some other driver. It is covered, and left unchanged."""
@@ -118,11 +137,13 @@ class _Provider:
             return
         if stat.S_ISDIR(theirs.st_mode):
             raise OSError(errno.EEXIST, "the image has something here that is not a file", found.path)
-        if found.name.partition(".so")[0] == found.path.rpartition("/")[2].partition(".so")[0]:
+        above, _, name = found.path.rpartition("/")
+        is_copy = found.name.partition(".so")[0] == name.partition(".so")[0]
+        # With compat libraries, the name that ends in the host's version stays the host's.
+        if found.name == name or (is_copy and not file.in_image):
             self.holder.cover(held_name(file), found)
             return
         # A link to something else, such as /bin/true, which has other uses. Only the link is covered.
-        above, _, name = found.path.rpartition("/")
         with self.root.open(above) as directory:
             self.holder.mount_over(held_name(file), directory, name)
 

@@ -54,8 +54,12 @@ def read_cache(root: Root) -> bytes:
     """Empty if the image has none, or has something there that is no file of its own."""
     if cache := root.find(CACHE):
         with cache:
-            return read_bytes(fd_path(cache.fd), MAX_CACHE) if _has_content(cache) else b""
+            return content_of(cache, MAX_CACHE)
     return b""
+
+
+def content_of(found: Place, limit: int) -> bytes:
+    return read_bytes(fd_path(found.fd), limit) if _has_content(found) else b""
 
 
 def role_of(found: Place) -> str:

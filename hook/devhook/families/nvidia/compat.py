@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from typing import NamedTuple
 
+from devhook.errors import WARN
 from devhook.families.nvidia.capabilities import LIBRARIES
 from devhook.families.nvidia.versions import Version, brands_of, cuda_of, parse_version
 from devhook.linux.image import Image, TooMuchWork
@@ -99,4 +100,7 @@ def with_compat(grant: Grant) -> tuple[HostFile, ...]:
         else file
         for file in grant.files
     )
-    return (*compat.files, *(file for file in hosts if file.names))
+    # A name that only the image's set has is no reason to refuse what would start with the host's.
+    levels = {name: file.level for file in grant.files if file.role == LIBRARY for name in file.names}
+    images = (file._replace(level=levels.get(file.names[0], WARN)) for file in compat.files)
+    return (*images, *(file for file in hosts if file.names))

@@ -20,6 +20,7 @@ _COMPARISONS = {
     ">=": operator.ge,
 }
 _MAX_LENGTH = 65536
+_COMPAT_CHOICE = re.compile(r"brand=\w+,driver>=\d+,driver<\d+")
 # From CUDA 11, a program mostly runs on any driver of its major version.
 _FIRST_WITH_MINOR_COMPATIBILITY = 11
 
@@ -70,6 +71,14 @@ def _requirements(terms: Terms) -> dict[str, str]:
     return found
 
 
+def _without_compat_choices(requirement: str) -> str:
+    """After `cuda>=`, CUDA images list the brands and drivers on which their compat libraries work."""
+    first, *others = requirement[:_MAX_LENGTH].split() or [""]
+    if not first.lower().startswith("cuda>="):
+        return requirement
+    return " ".join([first, *(choice for choice in others if not _COMPAT_CHOICE.fullmatch(choice.lower()))])
+
+
 def cuda_version(grant: Grant) -> Iterator[Finding]:
     gpus = [device.facts for device in grant.held if device.facts]
     if not gpus or (grant.image is None and not grant.terms.target.image_is_complete):
@@ -79,6 +88,8 @@ def cuda_version(grant: Grant) -> Iterator[Finding]:
     cuda = compat.cuda if compat.files else cuda_of(driver)
     platforms = [Platform(cuda, driver, architecture_of(gpu.pci_id), brands_of(gpu.model)[0]) for gpu in gpus]
     for variable, requirement in _requirements(grant.terms).items():
+        if grant.image is not None and not compat.files:
+            requirement = _without_compat_choices(requirement)
         if not (unmet := [platform for platform in platforms if not holds(requirement, platform)]):
             continue
         drivers_cuda = _written(cuda_of(driver)) or "of a version not known"

@@ -121,3 +121,12 @@ def test_damaged_cache_leaves_the_driver_loadable(machine, damage):
         os.truncate(cache, 2**34)
 
     assert said(start_harmlessly(job, "driver-program cuda")) == [HOSTS_CUDA]
+
+
+@pytest.mark.parametrize("kind", ["absolute", "fifo", "garbage"])
+def test_oddities_do_not_stop_a_start_through_the_wrapper(machine, kind):
+    job = Job(machine, "wrapper")
+    for path in (*FILES, "/etc/ld.so.conf.d", "/etc/vulkan", "/usr/share", "/run"):
+        spoil(job, path, kind)
+
+    said(start_harmlessly(job, f"[ -s {MULTIARCH}/libcuda.so.1 ]"))

@@ -76,7 +76,7 @@ def _target(container: Container, mounts: dict[str, str]) -> Target:
 
 
 def _jobs_memlock() -> int | None:
-    """Under pyxis the hook has slurmd's limit, and the tasks then take the submitter's, as far as they may."""
+    """Under pyxis the hook has slurmd's limit, and the tasks take the submitter's, as far as they may."""
     if process.is_host_root():
         return None
     propagated = os.environ.get("SLURM_RLIMIT_MEMLOCK", "").removeprefix("U")

@@ -8,8 +8,9 @@ from devhook.container.access import Container
 from devhook.container.inspection import look_at
 from devhook.container.mounts import apply_mounts
 from devhook.errors import IMAGE, WARN, Finding, explain
-from devhook.families import family_named, node_prefixes
+from devhook.families import FAMILIES, node_prefixes
 from devhook.host import Host
+from devhook.host.nodes import existing_nodes
 from devhook.inventory import Inventory
 from devhook.inventory.changes import read_changes
 from devhook.inventory.details import with_details, with_image
@@ -99,14 +100,10 @@ def _add_rules(plan: Plan, target: Target, container: Container) -> list[Finding
     from devhook.checks.inside import obstacle
     from devhook.container.rules import allow_nodes
 
-    readers = ((family_named(grant.family).steps().read_others_nodes, grant) for grant in plan.grants)
-    found = [
-        node
-        for read, grant in readers
-        if read
-        for node in read(Host(), grant)
-        if not target.given.permits(node)
-    ]
+    # Their hooks can serve a container that sets no variable, so the plan may not have these families.
+    served = (family for family in FAMILIES if not target.earlier_hooks.isdisjoint(family.oci_hooks))
+    existing = (node for family in served for node in existing_nodes(Host(), family.node_prefixes))
+    found = [node for node in existing if not target.given.permits(node)]
     sights = look_at(container, found, as_user=False)
     theirs = [node for node in found if not obstacle("", node, sights[node.path], as_user=False)]
     if not (reason := allow_nodes(nodes, container, theirs)):

@@ -10,7 +10,7 @@ from devhook.errors import Finding
 from devhook.families import defaults
 from devhook.host import Host
 from devhook.model.checks import Check
-from devhook.model.device import Device, HostFile, Node
+from devhook.model.device import Device, HostFile
 from devhook.model.grant import Choice, Covers, Edits, Grant, Peers, Scan, Terms
 
 if TYPE_CHECKING:
@@ -45,8 +45,6 @@ class Steps(NamedTuple):
     # The grant's files, in the light of what was read of the image.
     files_for_image: Callable[[Grant], tuple[HostFile, ...]] | None = None
     checks: tuple[Callable[[Grant], Iterable[Finding]], ...] = ()
-    # Nodes that another tool's hook may have allowed, whose rules must outlast devhook's own.
-    read_others_nodes: Callable[[Host, Grant], list[Node]] | None = None
     # Changes since `read`, beyond a node or a driver that has gone.
     read_changes: Callable[[Host, Grant], Iterable[Finding]] | None = None
 
@@ -83,6 +81,8 @@ class Family(NamedTuple):
     cdi_variable: str = ""
     # The variable that tells a Slurm prolog which of its devices the job has.
     job_variable: str = ""
+    # Programs that give its devices as OCI hooks, with rules that must outlast devhook's own.
+    oci_hooks: tuple[str, ...] = ()
     # Hooks of enroot's own that give the same devices, and those of them that `devhook install` turns off.
     enroot_hooks: tuple[str, ...] = ()
     replaces_hooks: tuple[str, ...] = ()

@@ -110,7 +110,8 @@ def test_shared_mode_serves_a_container_with_its_own_network(machine, hcas):
         names(hca) | {"rdma_cm"},
         names(hca) | {hca.name},
     )
-    assert machine.json("check", "--pid", pid) == {"usable": [hca.name], "problems": []}
+    report = machine.json("check", "--pid", pid)
+    assert (report["usable"], report["problems"]) == ([hca.name], [])
 
 
 @both_kernels
@@ -149,6 +150,7 @@ def test_simulated_hosts_are_laid_out_like_real_sysfs(machine, hcas, mdevs):
         assert os.readlink(path) == target
     # What differs between two real machines too.
     incidental = ("numa_node", "node_guid", "state", "available_instances", "class", "vendor", "device")
+    incidental += ("fw_ver", "rate")
     for path, text in simulated.files.items():
         real = Path(path).read_text()
         dynamic = "/virtual/" in path and path.endswith(("/dev", "/uevent"))

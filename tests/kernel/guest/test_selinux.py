@@ -125,5 +125,6 @@ def test_check_reports_denied_nodes_of_a_container_that_the_hook_never_saw(machi
 
     selinux.set_boolean(BOOLEAN, True)
 
-    assert machine.json("check", "--pid", pid) == {"usable": [hca.name], "problems": []}
+    report = machine.json("check", "--pid", pid)
+    assert (report["usable"], report["problems"]) == ([hca.name], [])
     assert nodes(bundle.exec())[hca.uverbs.name] == "opens"

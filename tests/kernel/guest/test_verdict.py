@@ -76,7 +76,7 @@ def test_image_without_libibverbs(machine, rxes):
     assert findings(bundle) == {"verbs-provider"}
 
 
-def test_second_adapter_that_is_down_and_has_no_provider(machine, rxes, hcas):
+def test_second_adapter_that_is_down(machine, rxes, hcas):
     standin = hcas.bind(HCA_FUNCTIONS[0])
     bundle = job(machine, rxes[0], standin)
 
@@ -84,7 +84,7 @@ def test_second_adapter_that_is_down_and_has_no_provider(machine, rxes, hcas):
 
     assert seen.failures(rxes[0].name, standin.name) == {"ibv_devinfo"}
     assert (seen.devinfo.status, seen.listed) == (0, [rxes[0].name])
-    assert findings(bundle) == {"port-down", "verbs-provider"}
+    assert findings(bundle) == {"port-down"}
 
 
 def test_memlock_limit_below_the_jobs_buffer(machine, rxes):

@@ -41,7 +41,6 @@ def _steps() -> Steps:
         read_image=compat.read_compat,
         files_for_image=compat.with_compat,
         checks=(choice.expected_gpus, requirements.cuda_version),
-        read_others_nodes=scan.toolkits_nodes,
     )
 
 
@@ -69,5 +68,7 @@ NVIDIA = Family(
     checks=(CUDA_VERSION, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
     job_variable="SLURM_JOB_GPUS",
     spell=_spell,
+    # The third is how containerd's --gpus calls it.
+    oci_hooks=("nvidia-container-runtime-hook", "nvidia-container-toolkit", "nvidia-container-cli"),
     enroot_hooks=(ENROOT_HOOK,),
 )

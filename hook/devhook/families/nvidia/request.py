@@ -15,8 +15,7 @@ OFF = "off"
 CAPABILITIES = ("compute", "compat32", "display", "graphics", "ngx", "utility", "video")
 CAPABILITIES_VARIABLE, IMEX_VARIABLE = "NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_IMEX_CHANNELS"
 
-# The third is how containerd's --gpus calls it.
-_HOOKS = {"nvidia-container-runtime-hook", "nvidia-container-toolkit", "nvidia-container-cli", ENROOT_HOOK}
+_HOOKS = {*NVIDIA.oci_hooks, ENROOT_HOOK}
 _CDI_HOOKS = {"nvidia-cdi-hook", "nvidia-ctk"}
 _ID_MOUNTS = "/var/run/nvidia-container-devices/"
 _MAX_IMEX_CHANNEL = 2**20 - 1

@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 from devhook.errors import BadInput, Finding
 from devhook.families.defaults import has_unknown_keys
-from devhook.families.nvidia import NVIDIA, VARIABLE, support
+from devhook.families.nvidia import VARIABLE, support
 from devhook.families.nvidia.driver import driver_version, find_driver
 from devhook.families.nvidia.gpus import Gpu, as_devices, identified, read_gpus, read_idle
 from devhook.families.nvidia.nodes import Nodes
-from devhook.families.nvidia.request import OFF, accepted, gpu_mode, read_wishes, toolkit_serves
+from devhook.families.nvidia.request import OFF, accepted, gpu_mode, read_wishes
 from devhook.families.nvidia.toolkit import NO_LIMITS, Limits, read_limits
 from devhook.host import Host
-from devhook.host.nodes import existing_nodes
 from devhook.model import Json
 from devhook.model.checks import HOST, unreadable
-from devhook.model.device import Node, device_label
+from devhook.model.device import device_label
 from devhook.model.grant import (
     ADAPTER,
     DEFER,
@@ -28,7 +27,6 @@ from devhook.model.grant import (
     START,
     VERIFY,
     Edits,
-    Grant,
     Scan,
     Terms,
 )
@@ -176,7 +174,3 @@ def _or_unreadable(read: Callable[[], Edits]) -> Edits:
         return read()
     except OSError as error:
         return Edits(findings=(unreadable(HOST, error),))
-
-
-def toolkits_nodes(host: Host, grant: Grant) -> list[Node]:
-    return existing_nodes(host, NVIDIA.node_prefixes) if toolkit_serves(grant.terms.target) else []

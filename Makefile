@@ -3,7 +3,7 @@ PY := .venv/bin/python
 # Tests spend much of their time waiting, so this is one more than CI has cores.
 WORKERS ?= 3
 
-.PHONY: demo demo-packaged test test-packaged-build test-faults test-kernel test-gpu test-packages lint bundle deb rpm bench soak clean
+.PHONY: demo demo-packaged test test-packaged-build test-faults test-kernel test-slurm test-gpu test-packages lint bundle deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo
@@ -28,6 +28,10 @@ test-faults: bundle
 test-kernel: .venv/ready
 	@scripts/setup kernel
 	$(PY) -m pytest tests/kernel
+
+test-slurm: bundle
+	@scripts/setup slurm
+	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest tests/slurm
 
 # Installs and builds nothing, because a machine with a GPU may have no network.
 test-gpu:

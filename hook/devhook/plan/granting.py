@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 
 from devhook.checks.inside import by_others
-from devhook.errors import NOTE, WARN, Finding
+from devhook.errors import NODE, NOTE, WARN, Finding
 from devhook.families.interface import Family
 from devhook.model.checks import NO_ACCESS, UNREADABLE
 from devhook.model.device import Device, Node
@@ -16,10 +16,11 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
     granting = _Granting(family, terms, scan, peers)
     findings, devices = list(choice.findings), choice.devices if choice.mode != VERIFY else choice.named
     wanted: list[Edits] = []
+    bars: dict[Device, Finding | None] = {}
     if choice.mode != DEFER:
         bars = {device: granting.bar(device) for device in devices}
         for device, bar in bars.items():
-            findings += [bar] if bar else granting.faults(device)
+            findings += [bar] if bar else device.faults
         if choice.mode == INJECT:
             wanted = [granting.steps.needs(device, scan, terms) for device, bar in bars.items() if not bar]
             wanted.append(granting.shared_needs(devices))
@@ -39,7 +40,7 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
         a.device for a in audits if not a.required and (a.unasked or terms.target.given.holds(a.nodes[0]))
     ]
     files = tuple(file for edits in wanted for file in edits.files)
-    held = (*devices, *by_spec)
+    held = (*(device for device in devices if choice.mode != INJECT or not bars[device]), *by_spec)
     return Grant(
         family.name,
         terms,
@@ -75,7 +76,9 @@ def _why_not(subject: str, node: Node, target: Target) -> Finding | None:
         return None
     if node.optional:
         return NO_ACCESS.finding(subject, f"{text}, so it is left out", level=NOTE)
-    return NO_ACCESS.finding(subject, text, remedy)
+    finding = NO_ACCESS.finding(subject, text, remedy)
+    # A Slurm job's user and cgroup are not its author's to choose.
+    return finding._replace(fault=NODE) if target.under_slurm else finding
 
 
 class _Granting:
@@ -84,16 +87,13 @@ class _Granting:
         self.terms, self.scan, self.peers = terms, scan, peers
 
     def bar(self, device: Device) -> Finding | None:
-        return device.foreign or self.steps.withholds(device, self.terms, self.peers)
-
-    def faults(self, device: Device) -> Sequence[Finding]:
-        if device.doubt and self.terms.deny and not device.faults:
-            return [
-                UNREADABLE.finding(
-                    device.label, f"policy may deny it: {device.doubt}", "start it again; dmesg"
-                )
-            ]
-        return device.faults
+        """Why a device is not to be given, even where a refusal only warns."""
+        if found := device.foreign or self.steps.withholds(device, self.terms, self.peers):
+            return found
+        if device.doubt and self.terms.deny:
+            text = f"policy may deny it: {device.doubt}"
+            return next(iter(device.faults), UNREADABLE.finding(device.label, text, "start it again; dmesg"))
+        return None
 
     def shared_needs(self, devices: Sequence[Device]) -> Edits:
         if self.steps.shared_needs:
@@ -127,7 +127,9 @@ class _Granting:
             return Audit(device, (first,), (), incidental=incidental)
         nodes, findings = self._needs(device)
         withheld = self.steps.withholds(device, self.terms, self.peers)
-        unnamed = [*device.faults, *filter(None, [withheld]), *(findings if unasked else ())]
+        # A node that was given by name opens in vain if its device is out of the container's reach.
+        foreign = None if by_directory or first.denial else device.foreign
+        unnamed = [*device.faults, *filter(None, [withheld, foreign]), *(findings if unasked else ())]
         findings = (*map(by_others, unnamed), *(() if unasked else findings))
         return Audit(device, nodes, findings, incidental=incidental, unasked=unasked)
 

@@ -25,6 +25,7 @@ from devhook.linux.image import Image
 from devhook.model.checks import HOST, LINK_DEGRADED, WITHHELD
 from devhook.model.device import Device
 from devhook.model.grant import INJECT, VERIFY, Grant, Scan, Terms
+from devhook.model.target import Target
 
 _CABLING = "check the cable and the subnet manager"
 
@@ -70,7 +71,7 @@ def link_degraded(grant: Grant) -> Iterator[Finding]:
     for device, link in _links(grant) if expected else ():
         for port in link.ports:
             if 0 < port.gbps < expected and not adapter_of(device).manages_nvlink:
-                text = f"port {port.number} runs at {port.gbps:g} of the {expected} expected Gb/s"
+                text = f"its port {port.number} runs at {port.gbps:g} of the {expected} expected Gb/s"
                 yield LINK_DEGRADED.finding(
                     device.label, text, f"ibstat {device.name}; reseat or change the cable"
                 )
@@ -90,9 +91,14 @@ def addressing(grant: Grant) -> Iterator[Finding]:
         if link.lacks_netdev:
             netdev = adapter_of(device).netdevs[0]
             text = f"RoCE needs {netdev}, which is not in the container's network namespace"
-            remedy = "hostNetwork: true" if grant.terms.target.in_pod else "--network host"
-            finding = ADDRESSING.finding(device.label, text, f"{remedy}, or a macvlan on that netdev")
-            yield finding._replace(fault=REQUEST)
+            remedy = _way_to_netdev(grant.terms.target)
+            yield ADDRESSING.finding(device.label, text, remedy)._replace(fault=REQUEST)
+
+
+def _way_to_netdev(target: Target) -> str:
+    if target.under_enroot:
+        return "unset ENROOT_UNSHARE_NET"
+    return f"{'hostNetwork: true' if target.in_pod else '--network host'}, or a macvlan on that netdev"
 
 
 def _providers(grant: Grant) -> dict[str, Device]:
@@ -127,7 +133,7 @@ def verbs_provider(grant: Grant) -> Iterator[Finding]:
 
 def app_selection(grant: Grant) -> Iterator[Finding]:
     """NCCL and UCX fall back to TCP in silence when the device that they are told to use is absent."""
-    if grant.terms.surveying or not (grant.held or grant.choice.mode == INJECT):
+    if grant.terms.surveying or not (grant.held or (grant.choice.mode == INJECT and not grant.terms.by_default)):
         return
     usable = {device.name for device in (*grant.held, *staying(grant))}
     for variable, missing in named_in_vain(
@@ -139,10 +145,12 @@ def app_selection(grant: Grant) -> Iterator[Finding]:
 
 
 def nothing_granted(grant: Grant) -> Iterator[Finding]:
-    choice, adapters = grant.choice, grant.scan.devices
+    if grant.terms.by_default:
+        return
+    choice, adapters = grant.choice, [d for d in grant.scan.devices if not adapter_of(d).manages_nvlink]
     if grant.held or not adapters or not _takes_any(grant) or any(f.level == REFUSE for f in grant.findings):
         return
-    scope = [device for device in choice.scope if device.nodes]
+    scope = [device for device in choice.scope if device.nodes and not adapter_of(device).manages_nvlink]
     if choice.mode == VERIFY:
         why = "in a pod, a variable grants adapters only in the policy's allow_namespaces"
         remedy = "request the RDMA device plugin's resource, or have the admin add the namespace"
@@ -183,7 +191,7 @@ def withheld_nodes(grant: Grant) -> Iterator[Finding]:
 
 
 def stock_hook(grant: Grant) -> Iterator[Finding]:
-    asks = any(selection.variable == MELLANOX_VARIABLE for selection in grant.terms.selections)
+    asks = not grant.terms.by_default and any(selection.variable == MELLANOX_VARIABLE for selection in grant.terms.selections)
     if asks and STOCK_HOOK in grant.terms.target.earlier_hooks:
         text = "it is still active: it takes only indices, and can add another adapter's nodes"
         yield RDMA_SET_UP.finding(f"enroot's {STOCK_HOOK}", text, "devhook install enroot")

@@ -1,18 +1,22 @@
 """Debian's Slurm on simulated machines, which share a private network and process table."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import contextmanager
 from pathlib import Path
 
 from devhook.samples import SimulatedHost, gpu_node
-from tests.support.machine import SYSTEM_PATH, SimulatedMachine
-from tests.support.tools import need, need_root, need_tool
+from tests.support.machine import SYSTEM_PATH, USER, SimulatedMachine
+from tests.support.tools import REPO, need, need_root, need_tool
+
+from .pyxis import Pyxis
 
 PACKAGES = ("munge", "slurmctld", "slurmd", "slurm-client", "slurm-wlm-basic-plugins")
 NODES = ("node1", "node2")
+IDLE = ("idle", "none")
 CONTROLLERS = ("devices", "freezer")
 SLURM_CONF = """
 ClusterName=test
@@ -20,8 +24,6 @@ SlurmctldHost=login
 SlurmUser=root
 StateSaveLocation=/run/slurmctld
 SlurmdSpoolDir=/run/slurmd
-SlurmctldLogFile=/run/slurm.log
-SlurmdLogFile=/run/slurm.log
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/cgroup
 TaskPlugin=task/cgroup
@@ -32,18 +34,24 @@ MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
 Prolog=/usr/libexec/devhook/slurm-prolog
-HealthCheckProgram=/usr/libexec/devhook/slurm-health
+HealthCheckProgram=/etc/slurm/health
+HealthCheckInterval=2
 SchedulerParameters=nohold_on_prolog_fail,sched_interval=1,batch_sched_delay=0
 # A requeued job waits until its credential has expired.
 AuthInfo=cred_expire=10
-NodeName=node1 Port=7001 CPUs=4 Gres=gpu:4,nic:2 Weight=1
-NodeName=node2 Port=7002 CPUs=4 Gres=gpu:4,nic:2 Weight=2
+NodeName=node1 Port=7001 CPUs=4 Gres={gres} Weight=1
+NodeName=node2 Port=7002 CPUs=4 Gres={gres} Weight=2
 PartitionName=all Nodes=ALL Default=YES
 """
+GRES = {"gpu:4": "Name=gpu File=/dev/nvidia[0-3]\n", "nic:2": "Name=nic File=/dev/infiniband/uverbs[0-1]\n"}
+# Only when a test asks, or it would drain a node before the prolog could.
+HEALTH = """#!/bin/sh
+rm /run/health-wanted 2>/dev/null || exit 0
+/usr/libexec/devhook/slurm-health
+: >/run/health-done
+"""
 FILES = {
-    "/etc/slurm/slurm.conf": SLURM_CONF,
     "/etc/slurm/cgroup.conf": "CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n",
-    "/etc/slurm/gres.conf": "Name=gpu File=/dev/nvidia[0-3]\nName=nic File=/dev/infiniband/uverbs[0-1]\n",
     "/etc/hosts": f"127.0.0.1 localhost\n127.0.0.2 login {' '.join(NODES)}\n",
 }
 # The simulated parts of /proc move to one that shows the cluster's processes.
@@ -72,6 +80,13 @@ def eventually(look, what, seconds=60):
     return seen
 
 
+def make_cgroup(cleanup, controller):
+    cgroup = Path("/sys/fs/cgroup", controller, f"devhook-test-{os.urandom(4).hex()}")
+    cgroup.mkdir()
+    cleanup.callback(remove_cgroup, cgroup)
+    return cgroup
+
+
 def remove_cgroup(top):
     eventually(lambda: not any(file.read_text() for file in top.rglob("tasks")), f"{top} to empty")
     for directory, _, _ in os.walk(top, topdown=False):
@@ -96,6 +111,9 @@ class Member(SimulatedMachine):
             program.rename(str(program).removesuffix("-wlm"))
         for path, text in FILES.items():
             self.write(path, text)
+        for script in (REPO / "packaging/slurm").glob("slurm-*"):
+            self.write(f"/usr/libexec/devhook/{script.name}", script.read_text(), 0o755)
+        self.write("/etc/slurm/health", HEALTH, 0o755)
         self.write("/run/munge/key", key, 0o600)
 
     def start_munge(self):
@@ -104,70 +122,98 @@ class Member(SimulatedMachine):
 
     def start_daemon(self, *argv):
         with self.path("/run/daemon.log").open("w") as log:
-            self.daemon = subprocess.Popen(self.command(argv), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            return subprocess.Popen(self.command(argv), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
-    def log(self):
-        return self.path("/run/daemon.log").read_text()
+    def await_health_check(self):
+        self.path("/run/health-done").unlink(missing_ok=True)
+        self.write("/run/health-wanted", "")
+        eventually(self.path("/run/health-done").exists, "slurmd to run the health check")
+
+    @contextmanager
+    def without(self, path):
+        kept = self.path("/dev/.kept")
+        self.path(path).rename(kept)
+        try:
+            yield
+        finally:
+            kept.rename(self.path(path))
 
 
 class Cluster:
     """Two nodes, each with four GPUs and two adapters, and a login machine that runs the controller."""
 
-    def __init__(self):
+    def __init__(self, cleanup, gres):
         need_root()
         need("ip")
-        self.cleanup = ExitStack()
-        self.cgroups = {name: f"devhook-test-{name}-{os.urandom(4).hex()}" for name in NODES}
-
-    def __enter__(self):
-        with ExitStack() as self.cleanup:
-            self._build()
-            self.cleanup = self.cleanup.pop_all()
-        return self
-
-    def __exit__(self, *_):
-        self.cleanup.close()
-
-    def _build(self):
         # When its input closes this ends, and with it every daemon and job, even if the tests are killed.
         script = "ip link set lo up; ip address add 127.0.0.2/8 dev lo; echo ready; read -r _"
+        argv = ["unshare", "--net", "--pid", "--fork", "sh", "-ec", script]
         init = subprocess.Popen(
-            ["unshare", "--net", "--pid", "--fork", "sh", "-ec", script],
-            env={"PATH": SYSTEM_PATH},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            argv, env={"PATH": SYSTEM_PATH}, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
-        self.cleanup.enter_context(init)
+        cleanup.enter_context(init)
         assert init.stdout.readline() == b"ready\n"
-        key = os.urandom(128)
-        hosts = {"login": SimulatedHost("A login machine")} | {name: gpu_node() for name in NODES}
-        self.machines = []
-        for name, host in hosts.items():
-            self.machines.append(Member(name, host, init.pid, key))
-            self.cleanup.callback(self.machines[-1].close)
-        self.login, *self.nodes = self.machines
-        self.init = init
 
-    def start(self):
-        for machine in self.machines:
+        key, self.machines = os.urandom(128), []
+        for name in ("login", *NODES):
+            machine = Member(name, gpu_node() if name in NODES else SimulatedHost(name), init.pid, key)
+            cleanup.callback(machine.close)
+            machine.write("/etc/slurm/slurm.conf", SLURM_CONF.format(gres=",".join(gres)))
+            machine.write("/etc/slurm/gres.conf", "".join(GRES[each] for each in gres))
             machine.start_munge()
-        self.login.start_daemon("slurmctld", "-D")
+            self.machines.append(machine)
+        self.login, *self.nodes = self.machines
+        self.pyxis = Pyxis(self.machines)
+
+        try:
+            cleanup.enter_context(self.login.start_daemon("slurmctld", "-D"))
+            for node in self.nodes:
+                joins = [f"echo $$ >{make_cgroup(cleanup, each)}/cgroup.procs" for each in CONTROLLERS]
+                script = "; ".join((*joins, 'exec unshare --cgroup sh -ec "$0"'))
+                cleanup.enter_context(node.start_daemon("sh", "-ec", script, SLURMD))
+        finally:
+            # Last in, so that the daemons end before anything waits for them.
+            cleanup.callback(init.stdin.close)
+
+    def reset(self):
+        self.login.run("scancel", f"--user={USER}")
+        eventually(lambda: self.slurm("squeue", "-h") == "", "the jobs to end")
         for node in self.nodes:
-            joins = []
-            for controller in CONTROLLERS:
-                cgroup = Path("/sys/fs/cgroup", controller, self.cgroups[node.name])
-                cgroup.mkdir()
-                self.cleanup.callback(remove_cgroup, cgroup)
-                joins.append(f"echo $$ >{cgroup}/cgroup.procs")
-            script = "; ".join((*joins, 'exec unshare --cgroup sh -ec "$0"'))
-            node.start_daemon("sh", "-ec", script, SLURMD)
-        self.cleanup.callback(self.init.stdin.close)
-        eventually(lambda: all(self.state(name) == ("idle", "none") for name in NODES), "idle nodes")
+            node.path("/etc/devhook/policy.toml").unlink(missing_ok=True)
+            if self.state(node)[0].startswith("drain"):
+                self.slurm("scontrol", "update", f"nodename={node.name}", "state=resume")
+        eventually(lambda: all(self.state(node) == IDLE for node in self.nodes), "idle nodes")
 
     def slurm(self, *argv, **options):
         return self.login.run(*argv, check=True, **options).stdout.strip()
 
     def state(self, node):
-        """The node's state and the reason for it."""
-        state, _, reason = self.login.run("sinfo", "-hn", node, "-o", "%T %E").stdout.strip().partition(" ")
+        """The node's state, and the reason for it."""
+        state, _, reason = self.slurm("sinfo", "-hn", node.name, "-o", "%T %E").partition(" ")
         return state, reason
+
+    def job(self, job, fields):
+        return self.slurm("squeue", "-h", "-t", "all", "-j", job, "-O", fields).split()
+
+    def last_job(self):
+        return max(self.slurm("squeue", "-h", "-t", "all", "-o", "%i").split(), key=int)
+
+    def submit(self, *argv, **env):
+        return self.login.run(*argv, user=USER, env=env, cwd=self.login.scratch)
+
+    def sbatch(self, *options, step, **env):
+        """Returns the job's id."""
+        done = self.submit(
+            "sbatch", "--parsable", "-o", "%j.out", *options, "--wrap", shlex.join(step), **env
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def finish(self, job):
+        """Waits for a batch job to succeed. Returns its node, and its output."""
+        eventually(lambda: self.job(job, "State")[0] in ("COMPLETED", "FAILED"), f"job {job} to end", 90)
+        state, name = self.job(job, "State,BatchHost")
+        node = self.nodes[NODES.index(name)]
+        output = node.path(f"{node.scratch}/{job}.out").read_text()
+        assert state == "COMPLETED", output
+        return node, output

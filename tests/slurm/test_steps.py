@@ -1,0 +1,123 @@
+"""What the tasks of a step find in the container that they share."""
+
+import re
+from collections import defaultdict
+
+import pytest
+
+from tests.support.machine import USER
+
+from .cluster import eventually
+
+AUTO = {"NVIDIA_VISIBLE_DEVICES": "all", "MELLANOX_VISIBLE_DEVICES": "auto"}
+ONE_GPU_EACH = ("--label", "--gpus-per-task=1")
+
+either_dev = pytest.mark.parametrize(
+    "dev", [{}, {"ENROOT_RESTRICT_DEV": "y"}], ids=["whole-dev", "restricted"]
+)
+
+
+def opened(output, kind):
+    """For each task in turn, the numbers of the nodes of that kind that it can open."""
+    tasks = defaultdict(set)
+    for task, name, result in re.findall(r"(?m)^(\d+): node (?:infiniband/)?(\S+) (\w+)$", output):
+        is_wanted = result == "opens" and re.fullmatch(rf"{kind}\d+", name)
+        tasks[int(task)] |= {int(name.removeprefix(kind))} if is_wanted else set()
+    return [tasks[task] for task in sorted(tasks)]
+
+
+def assert_each_has_its_gpu_and_adapter(output, gpus):
+    assert opened(output, "nvidia") == [{gpu} for gpu in gpus], output
+    for gpu, adapters in zip(gpus, opened(output, "uverbs"), strict=True):
+        assert gpu // 2 in adapters, output
+
+
+def run(cluster, *options, **env):
+    done = cluster.submit(*cluster.pyxis.srun(*options), **env)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def occupy_gpus(cluster, count):
+    job = cluster.sbatch("-w", "node1", f"--gpus={count}", step=["sleep", "600"])
+    eventually(lambda: cluster.job(job, "State") == ["RUNNING"], "the other job to start")
+
+
+@either_dev
+def test_four_tasks_each_open_their_own_gpu_and_its_adapter(cluster, dev):
+    output = run(cluster, "-n4", *ONE_GPU_EACH, **AUTO, **dev)
+
+    assert_each_has_its_gpu_and_adapter(output, [0, 1, 2, 3])
+
+
+@either_dev
+def test_four_tasks_with_adapters_as_a_gres(gres_cluster, dev):
+    # Without --accel-bind=n, Slurm 22.05 denies every adapter to tasks that are bound to GPUs.
+    output = run(gres_cluster, "-n4", *ONE_GPU_EACH, "--gres=nic:2", "--accel-bind=n", **AUTO, **dev)
+
+    assert_each_has_its_gpu_and_adapter(output, [0, 1, 2, 3])
+
+
+@either_dev
+def test_step_that_shares_its_node_with_another_job(cluster, dev):
+    occupy_gpus(cluster, 1)
+
+    output = run(cluster, "-w", "node1", "-n2", *ONE_GPU_EACH, **AUTO, **dev)
+
+    assert_each_has_its_gpu_and_adapter(output, [1, 2])
+
+
+def test_step_of_a_batch_job_whose_nodes_give_it_different_gpus(cluster):
+    occupy_gpus(cluster, 2)
+    shape = ("-N2", "--ntasks-per-node=2", "--gpus-per-task=1")
+
+    job = cluster.sbatch(*shape, step=cluster.pyxis.srun("--label"), **AUTO, ENROOT_RESTRICT_DEV="y")
+
+    assert_each_has_its_gpu_and_adapter(cluster.finish(job)[1], [2, 3, 0, 1])
+
+
+def test_tasks_that_share_their_gpus_get_only_the_adapter_near_them(cluster):
+    output = run(cluster, "--label", "-n2", "--gres=gpu:2", **AUTO, ENROOT_RESTRICT_DEV="y")
+
+    assert (opened(output, "nvidia"), opened(output, "uverbs")) == ([{0, 1}] * 2, [{0}] * 2)
+
+
+def test_variables_open_nothing_that_slurm_did_not_allocate(gres_cluster):
+    stale = {"SLURM_JOB_GPUS": "0,1,2,3", "SLURM_STEP_NICS": "mlx4_0,mlx4_1"}
+
+    output = run(gres_cluster, "-n2", *ONE_GPU_EACH, **AUTO, **stale, ENROOT_RESTRICT_DEV="y")
+
+    assert (opened(output, "nvidia"), opened(output, "uverbs")) == ([{0}, {1}], [set(), set()])
+
+
+def test_default_of_none_hides_the_ports_that_a_job_cannot_open(gres_cluster):
+    gres_cluster.nodes[0].set_policy('[defaults]\nMELLANOX_VISIBLE_DEVICES = "none"\n')
+
+    output = run(gres_cluster, "-w", "node1", "--gres=nic:1")
+
+    assert "uverbs0 opens" in output and "shows mlx5_0" in output and "mlx5_1" not in output
+
+
+@pytest.mark.parametrize("name", ["", "mine"], ids=["unnamed", "named"])
+def test_why_finds_a_refusal_by_its_job(cluster, name):
+    node = cluster.nodes[1]
+
+    done = cluster.submit(*cluster.pyxis.srun("-w", node.name, name=name), MELLANOX_VISIBLE_DEVICES="mlx5_9")
+    job = cluster.last_job()
+
+    assert done.returncode != 0 and "mlx5_9" in done.stderr
+    for asker in (USER, None):
+        assert "mlx5_9" in node.devhook("why", job, user=asker).stdout
+    elsewhere = cluster.login.devhook("why", job, user=USER)
+    assert node.name in elsewhere.stdout + elsewhere.stderr
+    assert cluster.state(node)[1] == "none"
+
+
+def test_memlock_is_judged_by_the_submitters_limit(cluster):
+    step = cluster.pyxis.srun("-w", "node1", script="ulimit -l")
+
+    done = cluster.submit("prlimit", "--memlock=65536", *step, MELLANOX_VISIBLE_DEVICES="all")
+
+    assert done.stdout == "64\n", done.stderr
+    said = cluster.nodes[0].devhook("why", cluster.last_job(), user=USER).stdout
+    assert "64 KiB" in said and "PropagateResourceLimitsExcept" in said

@@ -30,7 +30,7 @@ class Attempt:
 
     @property
     def context(self) -> dict[str, str]:
-        """Who and where, for a refusal or a warning. The user is the kernel's word, and never a variable's."""
+        """Who and where. The user is the kernel's word, and never a variable's."""
         import pwd
 
         user = ""
@@ -49,7 +49,11 @@ class Attempt:
                 self.inform(f"its devices were not checked: {summary(error)}")
                 return DONE
             if not self.always_enforces and not policy_or_default().enforce:
-                found = error.problems if isinstance(error, Refusal) else [SET_UP.finding(CONTAINER, summary(error))]
+                found = (
+                    error.problems
+                    if isinstance(error, Refusal)
+                    else [SET_UP.finding(CONTAINER, summary(error))]
+                )
                 self.warnings = [*self.warnings, *map(lowered, found)]
                 self._warn(started=True)
                 return DONE

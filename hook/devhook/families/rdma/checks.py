@@ -18,7 +18,7 @@ from devhook.families.rdma import (
 )
 from devhook.families.rdma.adapter import adapter_of
 from devhook.families.rdma.choice import barred_nodes, missing_adapters, staying
-from devhook.families.rdma.libraries import named_in_vain
+from devhook.families.rdma.libraries import named_in_vain, way_to_adapters
 from devhook.families.rdma.links import Link
 from devhook.families.rdma.providers import Verbs, provider_for, read_verbs, what_is_lacking
 from devhook.linux.image import Image
@@ -133,7 +133,9 @@ def verbs_provider(grant: Grant) -> Iterator[Finding]:
 
 def app_selection(grant: Grant) -> Iterator[Finding]:
     """NCCL and UCX fall back to TCP in silence when the device that they are told to use is absent."""
-    if grant.terms.surveying or not (grant.held or (grant.choice.mode == INJECT and not grant.terms.by_default)):
+    if grant.terms.surveying or not (
+        grant.held or (grant.choice.mode == INJECT and not grant.terms.by_default)
+    ):
         return
     usable = {device.name for device in (*grant.held, *staying(grant))}
     for variable, missing in named_in_vain(
@@ -157,7 +159,7 @@ def nothing_granted(grant: Grant) -> Iterator[Finding]:
     elif not scope:
         why, remedy = "none of them is a Mellanox one", f"use {RDMA_VARIABLE}"
     elif any(device.nodes[0].denial == errno.EPERM for device in scope):
-        why, remedy = "they are outside this job's cgroup", "ask the scheduler for them (--gres)"
+        why, remedy = "they are outside this job's cgroup", way_to_adapters(grant.terms)
     elif any(device.foreign for device in scope):
         why, remedy = "they are in another network namespace", "use the host's network, or move one in"
     elif any(map(grant.terms.denies, scope)):
@@ -191,7 +193,9 @@ def withheld_nodes(grant: Grant) -> Iterator[Finding]:
 
 
 def stock_hook(grant: Grant) -> Iterator[Finding]:
-    asks = not grant.terms.by_default and any(selection.variable == MELLANOX_VARIABLE for selection in grant.terms.selections)
+    asks = not grant.terms.by_default and any(
+        selection.variable == MELLANOX_VARIABLE for selection in grant.terms.selections
+    )
     if asks and STOCK_HOOK in grant.terms.target.earlier_hooks:
         text = "it is still active: it takes only indices, and can add another adapter's nodes"
         yield RDMA_SET_UP.finding(f"enroot's {STOCK_HOOK}", text, "devhook install enroot")

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from tests.support.enroot import Enroot
+from tests.support.machine import USER
 from tests.support.oci import PROBE
 from tests.support.tools import need
 
@@ -16,6 +17,7 @@ class Pyxis:
     def __init__(self, machines):
         for machine in machines:
             self.enroot = Enroot(machine, "real" if PLUGIN else "stand-in")
+            os.chown(machine.path(self.enroot.env["ENROOT_DATA_PATH"]), USER, USER)
             if PLUGIN:
                 self._install_real(machine)
 

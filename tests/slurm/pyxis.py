@@ -18,6 +18,7 @@ class Pyxis:
         for machine in machines:
             self.enroot = Enroot(machine, "real" if PLUGIN else "stand-in")
             os.chown(machine.path(self.enroot.env["ENROOT_DATA_PATH"]), USER, USER)
+            machine.write(f"{self.enroot.rootfs}/etc/environment", "PATH=/bin\n")
             if PLUGIN:
                 self._install_real(machine)
 
@@ -29,7 +30,6 @@ class Pyxis:
         machine.write(
             "/usr/bin/enroot", f'#!/bin/sh\nexec env {settings} {self.enroot.program} "$@"\n', 0o755
         )
-        machine.write(f"{self.enroot.rootfs}/etc/environment", "PATH=/bin\n")
         machine.run(need("mksquashfs"), self.enroot.rootfs, PACKED_IMAGE, check=True)
 
     def srun(self, *options, script=PROBE, name=""):

@@ -47,8 +47,8 @@ GRES = {"gpu:4": "Name=gpu File=/dev/nvidia[0-3]\n", "nic:2": "Name=nic File=/de
 # Only when a test asks, or it would drain a node before the prolog could.
 HEALTH = """#!/bin/sh
 rm /run/health-wanted 2>/dev/null || exit 0
-/usr/libexec/devhook/slurm-health
-: >/run/health-done
+/usr/libexec/devhook/slurm-health >/run/health-said 2>&1
+mv /run/health-said /run/health-done
 """
 FILES = {
     "/etc/slurm/cgroup.conf": "CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n",
@@ -128,6 +128,7 @@ class Member(SimulatedMachine):
         self.path("/run/health-done").unlink(missing_ok=True)
         self.write("/run/health-wanted", "")
         eventually(self.path("/run/health-done").exists, "slurmd to run the health check")
+        print(f"{self.name}'s health check said: {self.path('/run/health-done').read_text()}")
 
     @contextmanager
     def without(self, path):

@@ -60,6 +60,17 @@ def test_health_check_drains_an_idle_node(cluster):
     assert "uverbs1" in drained(cluster, bad) and in_service(cluster, good)
 
 
+def test_gpu_that_cannot_be_asked_keeps_its_own_drain(cluster):
+    """The simulated driver's NVML does not load. That holds up no drain for an adapter, as above."""
+    node = cluster.nodes[0]
+
+    with node.without("/dev/nvidia3"):
+        node.await_health_check()
+    node.await_health_check()
+
+    assert "nvidia3" in drained(cluster, node)
+
+
 @pytest.mark.parametrize("ours_first", [False, True], ids=["admin-first", "devhook-first"])
 def test_admins_own_drain_is_untouched(cluster, ours_first):
     node = cluster.nodes[0]

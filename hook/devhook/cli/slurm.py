@@ -19,7 +19,7 @@ _MAX_REASON = 200
 
 def run(options: Namespace) -> int:
     try:
-        reason, is_sound = run_in_child(lambda: _judge(options), _TIME_LIMIT)
+        reason, mended = run_in_child(lambda: _judge(options), _TIME_LIMIT)
     except OSError as error:
         _log("warning", f"devhook: slurm {options.role} does nothing: {explain(error)}")
         return DONE
@@ -29,33 +29,34 @@ def run(options: Namespace) -> int:
     try:
         if reason and not options.no_drain:
             control.drain(reason)
-        elif is_sound and options.role == "health" and not options.no_drain and control.resume():
+        elif mended and options.role == "health" and not options.no_drain and control.resume(mended):
             _log("info", "devhook: the devices are whole again, so the node is resumed")
     except OSError as error:
         _log("warning", f"devhook: cannot tell Slurm: {explain(error)}")
     return REFUSED if reason else DONE
 
 
-def _judge(options: Namespace) -> tuple[str, bool]:
-    """The reason to drain, and whether the node is known to have none."""
+def _judge(options: Namespace) -> tuple[str, tuple[str, ...]]:
+    """The reason to drain, and how those reasons start that are known to hold no longer."""
     try:
         policy = load_policy()
     except BadInput as error:
         raise OSError(0, str(error)) from None
     job = os.environ if options.role == "prolog" else None
-    faults, doubts = examine(Inventory(Host()), policy, options.expect, job)
+    faults, doubts, beyond_doubt = examine(Inventory(Host()), policy, options.expect, job)
     for doubt in doubts:
         _log("warning", f"devhook: warning: {doubt.sentence()}")
     if not faults:
-        return "", policy.enforce and not doubts
+        mended = tuple(f"{control.MARK}{each}: " for each in beyond_doubt) if doubts else (control.MARK,)
+        return "", mended if policy.enforce else ()
     more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
     # scontrol treats quotes as its own.
     said = printable(f"{control.MARK}{faults[0].subject}: {faults[0].text}").replace('"', "'")
     reason = shorten(said, _MAX_REASON) + more
     if policy.enforce:
-        return reason, False
+        return reason, ()
     _log("warning", f"{reason}, which would drain the node but for enforce = false")
-    return "", False
+    return "", ()
 
 
 def _context() -> dict[str, str]:

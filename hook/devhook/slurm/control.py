@@ -52,9 +52,10 @@ def drain(reason: str) -> None:
         _run("scontrol", "update", f"nodename={_node_name()}", "state=drain", f"reason={reason}")
 
 
-def resume() -> bool:
+def resume(mended: tuple[str, ...]) -> bool:
+    """Only if the reason starts with one of these."""
     state = _state()
-    if is_ours := state.reason.startswith(MARK) and "DRAIN" in state.flags and "DOWN" not in state.flags:
+    if is_ours := state.reason.startswith(mended) and "DRAIN" in state.flags and "DOWN" not in state.flags:
         _run("scontrol", "update", f"nodename={_node_name()}", "state=resume")
     return is_ours
 

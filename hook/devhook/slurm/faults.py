@@ -1,6 +1,6 @@
 """What a node is drained for: faults seen in a device, which no user and no policy file can cause."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from devhook.errors import REFUSE, Finding
@@ -8,7 +8,8 @@ from devhook.families import FAMILIES, all_checks, family_named
 from devhook.families.allocation import allocated
 from devhook.inventory import Inventory
 from devhook.model.checks import EXPECT, HOST, LINK_DEGRADED, UNREADABLE
-from devhook.model.grant import ADAPTER
+from devhook.model.device import Device
+from devhook.model.grant import ADAPTER, Grant
 from devhook.plan.survey import Survey, host_findings, survey_host
 from devhook.policy import Policy
 
@@ -17,6 +18,8 @@ class Health(NamedTuple):
     faults: list[Finding]
     # What could not be read, which is no reason to drain and none to resume.
     doubts: list[Finding]
+    # The subjects that no doubt bears on, since all of them are about other families.
+    beyond_doubt: set[str]
 
 
 def examine(inventory: Inventory, policy: Policy, with_expect: bool, job: Mapping[str, str] | None) -> Health:
@@ -34,20 +37,28 @@ def examine(inventory: Inventory, policy: Policy, with_expect: bool, job: Mappin
             return with_expect and finding.check in (*draining, EXPECT.id, LINK_DEGRADED.id)
         return finding.check in draining
 
-    return Health(list(filter(drains, found)), [each for each in found if each.check == UNREADABLE.id])
+    doubts = [each for each in found if each.check == UNREADABLE.id]
+    return Health(list(filter(drains, found)), doubts, _beyond_doubt(survey, doubts))
+
+
+def _beyond_doubt(survey: Survey, doubts: list[Finding]) -> set[str]:
+    doubted = {doubt.subject for doubt in doubts}
+    by_family = [_subjects(grant, grant.scan.devices) for grant in survey.grants]
+    if doubted.difference(*by_family):
+        return set()
+    return {subject for subjects in by_family if subjects.isdisjoint(doubted) for subject in subjects}
 
 
 def _jobs_subjects(survey: Survey, job: Mapping[str, str]) -> set[str]:
     subjects = set()
     for grant in survey.grants:
-        family = family_named(grant.family)
-        # Adapters that are no GRES are every job's.
-        ids = job.get(family.job_variable, "")
-        devices = allocated(grant.scan.devices, ids) if ids else grant.held
-        if devices is None:
-            devices = (
-                grant.held
-            )  # One that it was allocated has gone altogether, so the rest cannot be told apart.
-        for device in devices:
-            subjects |= {family.every_device, device.label, *(fault.subject for fault in device.faults)}
+        ids = job.get(family_named(grant.family).job_variable, "")
+        # Adapters that are no GRES are every job's. Once an allocated device has gone, ids tell nothing.
+        subjects |= _subjects(grant, allocated(grant.scan.devices, ids) or grant.held)
     return subjects
+
+
+def _subjects(grant: Grant, devices: Iterable[Device]) -> set[str]:
+    """What findings about these devices are said of."""
+    every = family_named(grant.family).every_device
+    return {name for d in devices for name in (every, d.label, *(fault.subject for fault in d.faults))}

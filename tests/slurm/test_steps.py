@@ -58,6 +58,12 @@ def test_four_tasks_with_adapters_as_a_gres(gres_cluster, dev):
     assert_each_has_its_gpu_and_adapter(output, [0, 1, 2, 3])
 
 
+def test_step_whose_adapters_slurm_withholds_is_told_how_to_get_them(gres_cluster):
+    done = gres_cluster.submit(*gres_cluster.pyxis.srun("-n2", *ONE_GPU_EACH, "--gres=nic:2"), **AUTO)
+
+    assert done.returncode != 0 and "--accel-bind=n" in done.stderr
+
+
 @either_dev
 def test_step_that_shares_its_node_with_another_job(cluster, dev):
     occupy_gpus(cluster, 1)
@@ -76,6 +82,17 @@ def test_step_of_a_batch_job_whose_nodes_give_it_different_gpus(cluster):
     assert_each_has_its_gpu_and_adapter(cluster.finish(job)[1], [2, 3, 0, 1])
 
 
+def test_step_with_a_part_of_its_jobs_gpus(cluster):
+    occupy_gpus(cluster, 1)
+    step = cluster.pyxis.srun("--label", "-n2")
+
+    job = cluster.sbatch(
+        "-w", "node1", "-n3", "--gpus-per-task=1", step=step, **AUTO, ENROOT_RESTRICT_DEV="y"
+    )
+
+    assert_each_has_its_gpu_and_adapter(cluster.finish(job)[1], [1, 2])
+
+
 def test_tasks_that_share_their_gpus_get_only_the_adapter_near_them(cluster):
     output = run(cluster, "--label", "-n2", "--gres=gpu:2", **AUTO, ENROOT_RESTRICT_DEV="y")
 
@@ -84,8 +101,9 @@ def test_tasks_that_share_their_gpus_get_only_the_adapter_near_them(cluster):
 
 def test_variables_open_nothing_that_slurm_did_not_allocate(gres_cluster):
     stale = {"SLURM_JOB_GPUS": "0,1,2,3", "SLURM_STEP_NICS": "mlx4_0,mlx4_1"}
+    request = dict.fromkeys(AUTO, "all")
 
-    output = run(gres_cluster, "-n2", *ONE_GPU_EACH, **AUTO, **stale, ENROOT_RESTRICT_DEV="y")
+    output = run(gres_cluster, "-n2", *ONE_GPU_EACH, **request, **stale, ENROOT_RESTRICT_DEV="y")
 
     assert (opened(output, "nvidia"), opened(output, "uverbs")) == ([{0}, {1}], [set(), set()])
 

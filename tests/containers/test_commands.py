@@ -56,6 +56,10 @@ def test_every_command_does_its_work(machine):
     assert {"uverbs4", "rdma_cm"} <= usable(enroot.start(**FIFTH, ENROOT_RESTRICT_DEV="y"))
     ran.add("enroot")
 
+    assert said("slurm", "health", "--no-drain") == ""
+    machine.path("/dev/infiniband/uverbs0").unlink()
+    assert "uverbs0 is missing" in machine.devhook("slurm", "prolog", "--no-drain").stdout
+
     assert ran == set(commands_of(build_parser())), "run each new command above"
 
 

@@ -1,5 +1,6 @@
 """Warnings reach the host's logger, here a stand-in socket on the simulated machine."""
 
+import os
 import socket
 import struct
 from contextlib import suppress
@@ -59,6 +60,7 @@ def test_journal_gets_the_message_with_its_fields(machine, listen, env, priority
     assert fields.pop("MESSAGE").startswith(start)
     assert tuple(fields.pop(f"DEVHOOK_{name}") for name in ("CHECK", "FAULT", "DEVICE")) == about
     assert (fields.pop("DEVHOOK_NAMESPACE"), fields.pop("DEVHOOK_POD")) == ("hpc", "trainer")
+    assert (fields.pop("DEVHOOK_USER"), fields.pop("DEVHOOK_NODE")) == ("root", os.uname().nodename)
     assert fields == {"PRIORITY": priority, "SYSLOG_IDENTIFIER": "devhook", "CONTAINER_ID_FULL": bundle.name}
 
 

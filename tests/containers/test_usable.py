@@ -92,7 +92,7 @@ def test_strict_job_is_refused_where_another_is_warned(machine, route):
 
     line = first_line(Job(machine, route, 4, DEVHOOK_STRICT="1").run())
 
-    assert "(the memlock limit is 64 KiB" in line and line.endswith(")")
+    assert "(the container: the memlock limit is 64 KiB" in line and line.endswith(")")
 
 
 @pytest.mark.parametrize("route", ["hook", "cdi", "enroot"])
@@ -188,7 +188,7 @@ def test_all_with_every_port_down_refuses_where_policy_says_so(simulate):
     machine = simulate(hosts.unplug(six_adapters(), *(f"mlx5_{number}" for number in range(6))))
     machine.set_policy('rdma.port_down = "refuse"')
 
-    assert first_line(Bundle(machine, **ALL).run()).endswith("(none of the 6 has an active port)")
+    assert first_line(Bundle(machine, **ALL).run()).endswith(": none of the 6 has an active port)")
 
 
 @pytest.mark.parametrize(

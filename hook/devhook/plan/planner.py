@@ -24,21 +24,8 @@ def plan_grants(facts: Facts) -> list[Grant]:
             matters = terms.selections or family.role in needed
             failure = scan.failure if matters else scan.failure._replace(level=NOTE)
             is_asked = (terms.selections and not terms.by_default) or family.role in asked
-            grants.append(
-                Grant(
-                    name,
-                    terms,
-                    scan,
-                    Choice(DEFER if is_asked else OBSERVE),
-                    {},
-                    (),
-                    (),
-                    (failure,),
-                    (),
-                    (),
-                    {},
-                )
-            )
+            choice = Choice(DEFER if is_asked else OBSERVE)
+            grants.append(Grant(name, terms, scan, choice, {}, (), (), (failure,), (), (), {}))
             continue
         own = tuple(device for device in referred if device.kind in family.kinds)
         peers = peers._replace(referred=own, all_brought=family.role in brought)
@@ -77,7 +64,8 @@ def _as_pinned(family: str, choice: Choice, scan: Scan, terms: Terms) -> Choice:
         if label not in present
     ]
     if choice.mode != INJECT:  # Another family's variable may have named only what has gone.
-        return choice._replace(findings=(*choice.findings, *gone))
+        mode = DEFER if gone and choice.mode == OBSERVE else choice.mode
+        return choice._replace(mode=mode, findings=(*choice.findings, *gone))
     findings = (*(finding for finding in choice.findings if finding.level != REFUSE), *gone)
     return choice._replace(named=named, implied=implied, findings=findings, unmatched=len(gone))
 

@@ -1,4 +1,4 @@
-"""pyxis: the real one where PYXIS names its plugin, and everywhere a stand-in that treats hooks as it does."""
+"""pyxis: the real one where PYXIS names its plugin, or else a stand-in that treats hooks as it does."""
 
 import os
 import shlex

@@ -2,8 +2,11 @@
 PY := .venv/bin/python
 # Tests spend much of their time waiting, so this is one more than CI has cores.
 WORKERS ?= 3
+# For `make image`.
+ENGINE ?= podman
+IMAGE ?= devhook:$(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' hook/devhook/__init__.py)
 
-.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-slurm test-gpu test-packages lint bundle deb rpm bench soak clean
+.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-slurm test-kubernetes test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo
@@ -37,6 +40,10 @@ test-slurm: bundle
 	@scripts/setup slurm
 	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest tests/slurm
 
+test-kubernetes: bundle agent-bundle
+	@scripts/setup kubernetes
+	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest tests/kubernetes
+
 # Installs and builds nothing, because a machine with a GPU may have no network.
 test-gpu:
 	@python3 -B -m tests.gpu $(STEPS)
@@ -54,6 +61,13 @@ lint: .venv/ready
 bundle: .venv/ready
 	@scripts/setup bundle
 	packaging/pyinstaller/build
+
+agent-bundle: .venv/ready
+	@scripts/setup bundle
+	packaging/pyinstaller/build agent
+
+image: agent-bundle
+	$(ENGINE) build $(BASE:%=--build-arg BASE=%) -f packaging/container/Containerfile -t $(IMAGE) dist/agent
 
 deb rpm: bundle
 	@scripts/setup packages

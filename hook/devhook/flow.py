@@ -7,15 +7,16 @@ from devhook.checks.inside import others_nodes, verified
 from devhook.container.access import Container
 from devhook.container.inspection import look_at
 from devhook.container.mounts import apply_mounts
-from devhook.errors import IMAGE, WARN, Finding, explain
+from devhook.errors import IMAGE, WARN, BadInput, Finding, explain
 from devhook.families import FAMILIES, node_prefixes
 from devhook.host import Host
 from devhook.host.nodes import existing_nodes
 from devhook.inventory import Inventory
 from devhook.inventory.changes import read_changes
 from devhook.inventory.details import with_details, with_image
+from devhook.inventory.facts import hides_adapters
 from devhook.model.checks import CONTAINER, DRIVER_FILES, SET_UP
-from devhook.model.grant import Grant
+from devhook.model.grant import DEFER, Grant
 from devhook.model.target import Given, Target
 from devhook.plan import make_plan
 from devhook.plan.result import Plan
@@ -30,7 +31,7 @@ _OTHER_ROUTES = "start it through devhook-runtime or CDI, which put the rules in
 def provide(
     attempt: Attempt, request: Request, target: Target, container: Container, source: str = "env"
 ) -> None:
-    policy = load_policy() if request else policy_or_default()
+    policy = policy_for(request, target)
     attempt.tell = container.tell if policy.show_warnings else None
     plan = patient_plan(request, policy, target)
     if not plan.problems:
@@ -40,6 +41,9 @@ def provide(
     _conclude(attempt, plan)
 
     mishaps: list[Finding] = []
+    if policy.error:
+        text = f"it starts with no device, and unjudged by a policy that has an error: {policy.error}"
+        mishaps.append(SET_UP.finding(CONTAINER, text, "devhook doctor", WARN))
 
     @contextmanager
     def step(aim: str, remedy: str) -> Iterator[None]:
@@ -58,6 +62,8 @@ def provide(
     grants = list(plan.grants)
     with step("verify its devices", "devhook doctor"):
         grants = _inspected(plan, target, container)
+    if policy.error and any(grant.held for grant in grants):
+        raise policy.error  # Another tool's hook gave it a device after all.
     _conclude(attempt, Plan(request, policy, grants, mishaps))
 
     asked = (grant for grant in grants if not grant.terms.by_default)
@@ -68,7 +74,30 @@ def provide(
 
 
 def is_of_concern(request: Request, target: Target) -> bool:
-    return bool(request or target.holds_under(node_prefixes()) or policy_or_default().defaults)
+    if request or target.holds_under(node_prefixes()):
+        return True
+    policy = policy_or_default()
+    return bool(policy.defaults) or hides_adapters(policy, target)
+
+
+def policy_for(request: Request, target: Target) -> Policy:
+    """An error in it stops only what could get a device. A CPU pod on a GPU image asks, and gets none."""
+    if not request:
+        return policy_or_default()
+    try:
+        return load_policy()
+    except BadInput as error:
+        if not target.in_pod or _could_get_a_device(request, target):
+            raise
+        defaults = Policy({})
+        defaults.error = error
+        return defaults
+
+
+def _could_get_a_device(request: Request, target: Target) -> bool:
+    # The policy that cannot be read may allow the pod's namespace.
+    plan = make_plan(request, Inventory(Host()), Policy({"allow_namespaces": ["*"]}), target)
+    return bool(plan.problems) or any(grant.held or grant.choice.mode == DEFER for grant in plan.grants)
 
 
 def patient_plan(request: Request, policy: Policy, target: Target) -> Plan:

@@ -1,6 +1,7 @@
 """The admin's limits."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ from devhook.errors import IGNORE, REFUSE, WARN, BadInput, explain
 from devhook.families import FAMILIES, all_checks, variables
 from devhook.families.interface import Setting
 from devhook.formats.fields import Mismatch, count, read_typed, typed
-from devhook.linux.files import list_directory, read_document
+from devhook.linux.files import exists, list_directory, read_document
 from devhook.model import Json
 from devhook.model.selection import device_key, parse_selection
 
 POLICY_PATH = "/etc/devhook/policy.toml"
+# The Helm chart's, which its agent leaves beside its own copy of the packaged build.
+CLUSTER_POLICY = "cluster-policy.json"
 
 _TOP = {
     "hosts": Setting([]),
@@ -21,6 +24,7 @@ _TOP = {
     "allow_namespaces": Setting([]),
     "require_lasting": Setting(True),
     "show_warnings": Setting(True),
+    "kubernetes": {"hide_sysfs": Setting(False), "tune": Setting(False)},
 }
 
 
@@ -46,6 +50,10 @@ class Policy:
         }
         self.require_lasting: bool = top["require_lasting"]
         self.show_warnings: bool = top["show_warnings"]
+        self.hides_in_pods: bool = top["kubernetes"]["hide_sysfs"]
+        self.tunes_pods: bool = top["kubernetes"]["tune"]
+        # Why these defaults stand in for the real policy, if they do.
+        self.error: BadInput | None = None
         self.expect: dict[str, int] = top["expect"]
         # Each family's own settings, by its name.
         self.tables: dict[str, Json] = {family.name: top.get(family.name, {}) for family in FAMILIES}
@@ -64,6 +72,14 @@ class Policy:
                     and (value[:1] != "/" or not value.isprintable())
                 ):
                     raise BadInput(f"{name}: {family.name}.{key}: {value!r} is not an absolute path")
+
+    def allows(self, namespace: str | None) -> bool:
+        """Whether its pods may take devices by variable. One that is not certain matches no pattern."""
+        if not (namespace and self.allow_namespaces):
+            return False
+        from fnmatch import fnmatchcase
+
+        return any(fnmatchcase(namespace, pattern) for pattern in self.allow_namespaces)
 
 
 def load_policy(path: str | None = None) -> Policy:
@@ -93,6 +109,13 @@ def policy_or_default() -> Policy:
 
 
 def policy_files() -> list[str]:
+    """The cluster's policy counts only where the host has none, and so can never loosen the host's."""
+    own = hosts_policy_files()
+    clusters = f"{os.path.dirname(sys.executable)}/{CLUSTER_POLICY}"
+    return [clusters] if not own and getattr(sys, "frozen", False) and exists(clusters) else own
+
+
+def hosts_policy_files() -> list[str]:
     directory = f"{POLICY_PATH.removesuffix('.toml')}.d"
     try:
         os.lstat(POLICY_PATH)
@@ -128,9 +151,9 @@ def dotted(settings: Json) -> Json:
 
 
 def read_settings(path: str) -> Json:
-    from devhook.formats.documents import parse_toml
+    from devhook.formats.documents import parse_toml, read_json
 
-    return parse_toml(read_document(path), path)
+    return read_json(path) if path.endswith(f"/{CLUSTER_POLICY}") else parse_toml(read_document(path), path)
 
 
 def _layout() -> Mapping[str, Any]:

@@ -57,7 +57,18 @@ for name, source, kind in analysis.binaries:
 # Python reads this archive's whole index at every start, and unmarshals each module from it twice.
 # Only codecs are needed before PyInstaller's own archive is open, and UTF-8 mode uses few of them.
 # The rest, such as re, enum and collections, moves to PyInstaller's archive.
-CODECS = ("__init__", "aliases", "ascii", "idna", "latin_1", "punycode", "unicode_escape", "utf_8", "utf_16")
+CODECS = (
+    "__init__",
+    "aliases",
+    "ascii",
+    "idna",
+    "latin_1",
+    "punycode",
+    "raw_unicode_escape",
+    "unicode_escape",
+    "utf_8",
+    "utf_16",
+)
 base_library = next(source for name, source, _ in analysis.datas if name == "base_library.zip")
 with zipfile.ZipFile(base_library) as archive:
     members = {name: archive.read(name) for name in archive.namelist()}

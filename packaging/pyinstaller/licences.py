@@ -21,7 +21,7 @@ for package in sorted(distributions(), key=lambda package: package.name.lower())
 print(f"==== Python {sys.version.split()[0]}\n")
 print(Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text())
 
-bundled = {path.name for path in Path("dist/devhook/_internal").glob("*.so*")}
+bundled = {path.name for path in Path(sys.argv[1], "_internal").glob("*.so*")}
 for record in sorted(Path(sys.base_prefix).glob("conda-meta/*.json")):
     library = json.loads(record.read_text())
     if library["name"] != "python" and bundled & {Path(file).name for file in library["files"]}:

@@ -60,6 +60,11 @@ def test_every_command_does_its_work(machine):
     machine.path("/dev/infiniband/uverbs0").unlink()
     assert "uverbs0 is missing" in machine.devhook("slurm", "prolog", "--no-drain").stdout
 
+    # Only the agent's own build has its libraries, and tests/kubernetes runs that.
+    expected = "has no agent" if machine.build == "packaged" else "only with the packaged build"
+    assert expected in machine.devhook("agent", "--copy-to=/var/lib/devhook").stderr
+    ran.add("agent")
+
     assert ran == set(commands_of(build_parser())), "run each new command above"
 
 

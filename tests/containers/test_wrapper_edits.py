@@ -158,6 +158,7 @@ def test_damaged_copy_takes_nothing_from_a_config_that_is_written_anew(machine):
     assert own in json.loads(edited.config.read_text())["linux"]["resources"]["devices"]
 
 
+@pytest.mark.source_only
 def test_unchanged_bundle_starts_again_with_nothing_written(machine):
     done = Edited(machine).start_with_fault("full disk", 0)
 

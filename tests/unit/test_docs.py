@@ -4,10 +4,13 @@ import ast
 import json
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 
 import pytest
 
+from devhook import __version__
 from devhook.cli.parser import build_parser
 from devhook.families import all_checks
 from devhook.metrics.collector import gauges
@@ -110,6 +113,17 @@ def test_every_metric_is_listed():
     listed = re.findall(r"(?m)^\| `devhook_(\w+)`", page("metrics.md"))
 
     assert sorted(listed) == sorted([*gauges(), "refusals_total"])
+
+
+def test_chart_has_this_version_and_this_policys_schema():
+    chart = REPO / "packaging/helm/devhook"
+    schema = subprocess.check_output([sys.executable, chart.parent / "values_schema.py"], text=True)
+
+    assert (chart / "values.schema.json").read_text() == schema
+    assert (
+        re.findall(r'(?m)^(?:version|appVersion): "?([^"\n]+)', (chart / "Chart.yaml").read_text())
+        == [__version__] * 2
+    )
 
 
 def test_published_schemas_are_current():

@@ -1,6 +1,7 @@
 """Rules of the source's structure that import-linter cannot hold."""
 
 import ast
+import gc
 import re
 import sys
 
@@ -41,17 +42,18 @@ def calls_made_by(work):
         elif event == "c_call":
             calls.add((argument.__module__, argument.__name__))
 
+    gc.disable()  # Or an earlier test's garbage may be finalised in here.
     sys.setprofile(note)
     try:
         work()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return calls
 
 
 def io_among(calls):
     harmless = {("posix", "major"), ("posix", "minor"), ("posix", "fspath")}
-    harmless.add(("time", "perf_counter"))  # Hypothesis times the garbage collector.
     seams = ("devhook.linux.", "devhook.snapshot", "posix.", "io.", "_io.", "time.", "subprocess.")
     return {
         (module, name)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from devhook.errors import REQUEST, Finding, shorten
 from devhook.families import family_named
-from devhook.model.checks import CONTAINER, GRANTED_BY_OTHERS, MEMLOCK
-from devhook.model.grant import GUEST_DEVICE, Grant
+from devhook.model.checks import CONTAINER, GRANTED_BY_OTHERS, MEMLOCK, OVER_ALLOCATION
+from devhook.model.grant import ADAPTER, GUEST_DEVICE, INJECT, Grant
 from devhook.model.selection import device_key
 
 # MPI and NCCL register far more than the usual 64 KiB or 8 MiB, and a guest pins all of its memory.
@@ -57,4 +57,24 @@ def plugins_allocation(grant: Grant) -> Iterator[Finding]:
             yield GRANTED_BY_OTHERS.finding(device.label, text, "restart the device plugin, and then the pod")
 
 
-SHARED = (memlock, plugins_allocation)
+def over_allocation(grant: Grant) -> Iterator[Finding]:
+    """A pod with no allocation draws none: there, the variable is how its admin chose to give adapters."""
+    target, choice = grant.terms.target, grant.choice
+    if (
+        not target.in_pod
+        or target.by_cdi
+        or choice.mode != INJECT
+        or family_named(grant.family).role != ADAPTER
+    ):
+        return
+    allocated = {d for d in grant.scan.devices if d.nodes and target.given.holds(d.nodes[0])}
+    if allocated and (more := [d.name for d in choice.devices if d in grant.held and d not in allocated]):
+        text = (
+            f"it takes {shorten(', '.join(more))} beyond the {len(allocated)} that the pod was allocated,"
+            " and the device plugin may give those to other pods"
+        )
+        remedy = "request more of the device plugin's resource, or set the variable to void"
+        yield OVER_ALLOCATION.finding(" ".join(map(str, choice.selections)), text, remedy)
+
+
+SHARED = (memlock, plugins_allocation, over_allocation)

@@ -1,13 +1,12 @@
 """`install` and `uninstall`."""
 
-import glob
 import os
 from argparse import Namespace
 from contextlib import suppress
 
 from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, BadInput
-from devhook.install import stock_hooks
+from devhook.install import containerd, stock_hooks
 from devhook.install.changes import Changes, Content, Ledger, content_of
 from devhook.install.diagnosis import (
     OPEN_POLICY,
@@ -18,7 +17,7 @@ from devhook.install.diagnosis import (
 )
 from devhook.install.engines import DEFAULT_HOOKS, OCI_ENGINES, enroot_hooks
 from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, guard_script, hook_json
-from devhook.linux.child import own_command
+from devhook.linux.child import find_program, own_command, run_program
 from devhook.linux.files import read_attribute
 from devhook.policy import POLICY_PATH
 
@@ -33,20 +32,23 @@ def run_install(options: Namespace) -> int:
         raise BadInput(
             f"{failure}; install devhook in a virtual environment that all can read, or as a package"
         )
-    wanted = _enroot_files(ledger) if engine == "enroot" else _oci_files(engine, options.prefix, ledger)
-    changes, faults = ledger.claim(engine, wanted), []
+    changes, faults = ledger.claim(engine, _wanted_files(engine, options.prefix, ledger)), []
     if not options.dry_run:
         ledger.commit(changes)
         faults = list(wiring_faults(engine))
     notes = [f"still not wired in: {fault}" for fault in faults]
     if changes and engine == "crio":
         notes.append("restart CRI-O, so that it reads its hook directories")
+    if changes and engine == "containerd":
+        notes.append("restart containerd; pods that start after that are checked")
     _report(options, changes, notes)
     return REFUSED if faults else DONE
 
 
 def run_uninstall(options: Namespace) -> int:
     engine, ledger = options.engine, Ledger()
+    if engine == "containerd":
+        return _uninstall_containerd(options, ledger)
     changes, notes = ledger.release(engine), []
     if not options.dry_run:
         ledger.commit(changes)
@@ -55,6 +57,28 @@ def run_uninstall(options: Namespace) -> int:
                 notes.append(f"{engine} still calls {guard}, which is a package's or another engine's")
     _report(options, changes, notes)
     return DONE
+
+
+def _uninstall_containerd(options: Namespace, ledger: Ledger) -> int:
+    containerd.follow_edits(ledger)
+    in_use = containerd.scripts_in_use(ledger)
+    changes = ledger.release("containerd", keeping=in_use)
+    if not options.dry_run:
+        ledger.commit(changes)
+    rewritten = ledger.claim("containerd", in_use)
+    if not options.dry_run:
+        ledger.commit(rewritten)
+    advice = "restart containerd, and uninstall again once the pods that run now have ended"
+    _report(
+        options, changes | rewritten, [f"{path} stays, and passes every call on; {advice}" for path in in_use]
+    )
+    return DONE
+
+
+def _wanted_files(engine: str, prefix: str | None, ledger: Ledger) -> dict[str, Content]:
+    if engine == "containerd":
+        return containerd.wanted_files(prefix, ledger)
+    return _enroot_files(ledger) if engine == "enroot" else _oci_files(engine, prefix, ledger)
 
 
 def _oci_files(name: str, prefix: str | None, ledger: Ledger) -> dict[str, Content]:
@@ -103,9 +127,8 @@ def _turned_off(path: str, ledger: Ledger) -> Content | None:
 
 
 def _is_dpkgs(path: str) -> bool:
-    return any(
-        path in read_attribute(file).split("\n") for file in glob.glob("/var/lib/dpkg/info/*.conffiles")
-    )
+    query = find_program("dpkg-query")
+    return bool(query) and path in run_program([query, "-W", "-f", "${Conffiles}\n"], 60)[1].split()
 
 
 def _report(options: Namespace, changes: Changes, notes: list[str]) -> None:

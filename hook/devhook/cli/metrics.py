@@ -18,7 +18,7 @@ def run(options: Namespace) -> int:
     if options.listen:
         # Now, so that bad input stops the server, and no module is left to load after an upgrade.
         output.as_text(collector)
-        output.serve(collector, options.listen)
+        output.listen(collector, options.listen).serve_forever()
     elif options.textfile:
         write_atomically(options.textfile, output.as_text(collector))
     elif options.json:

@@ -8,6 +8,7 @@ import sys
 
 from devhook import __version__
 from devhook.cli import (
+    agent,
     cdi,
     check,
     doctor,
@@ -58,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("plan", plan.run, "show what a request would get")
     sub.add_argument("variables", nargs="+", metavar="VAR=VALUE")
     sub.add_argument("--user", metavar="UID[:GID]", help="plan for this container user")
+    sub.add_argument("--namespace", metavar="NS", help="plan for an unprivileged pod in this namespace")
     sub.add_argument("--rootfs", metavar="DIR", help="check this unpacked image too")
 
     sub = command("doctor", doctor.run, "check that this node is healthy and the hook is wired in")
@@ -75,7 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
         nargs="?",
         default="",
         metavar="ID",
-        help="a container id, its start, or a Slurm job (default: the last)",
+        help="a container id, its start, a Slurm job, or NAMESPACE/POD (default: the last)",
     )
 
     command("ps", ps.run, "show containers and their devices", host=False)
@@ -111,6 +113,23 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--expect", action="store_true", help="drain for a shortfall against [expect] too")
     sub.add_argument("--no-drain", action="store_true", help="only print the reason and exit 1, as for NHC")
+
+    sub = command(
+        "agent", agent.run, "check a Kubernetes node's pods, as an NRI plugin", json=False, host=False
+    )
+    sub.add_argument(
+        "--socket", metavar="PATH", default="/var/run/nri/nri.sock", help="the runtime's, for NRI"
+    )
+    sub.add_argument("--node", metavar="NAME", help="this node's name in the cluster (default: the host's)")
+    sub.add_argument(
+        "--listen", metavar="[HOST:]PORT", default="9479", help="for metrics (default 127.0.0.1:9479)"
+    )
+    chart = sub.add_argument_group("for the Helm chart")
+    chart.add_argument("--copy-to", metavar="DIR", help="copy this build to DIR on the host, and run there")
+    chart.add_argument("--cluster-policy", metavar="JSON", default="{}", help="for a host that has no policy")
+    chart.add_argument("--daemon-set", metavar="NS/NAME", help="remove the copy when this is deleted")
+    chart.add_argument("--retire", action="store_true", help="only delete the DaemonSet, and wait for that")
+    chart.add_argument("--credentials", metavar="DIR", help=argparse.SUPPRESS)
 
     sub = command("schema", schema.run, "print a JSON Schema", json=False, host=False)
     sub.add_argument("name", choices=list(published_schemas()))

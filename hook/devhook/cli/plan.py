@@ -17,6 +17,8 @@ from devhook.plan.result import Plan
 from devhook.policy import Policy
 from devhook.request import Request, parse_env
 
+_NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
 
 def run(options: Namespace) -> int:
     for entry in options.variables:
@@ -25,7 +27,9 @@ def run(options: Namespace) -> int:
     env = parse_env(options.variables)
     if env.keys().isdisjoint(variables()):
         raise BadInput(f"none of these variables requests a device; those that do: {', '.join(variables())}")
-    target = Target(user=None if options.user is None else _user(options.user))
+    if options.namespace is not None and not _NAMESPACE.fullmatch(options.namespace):
+        raise BadInput(f"--namespace {shorten(options.namespace)!r}: not the name of a Kubernetes namespace")
+    target = Target(user=None if options.user is None else _user(options.user), namespace=options.namespace)
     root = None if options.rootfs is None else Root(os.open(options.rootfs, os.O_PATH | os.O_DIRECTORY))
     return show_plan(Request(env), target, options, root)
 

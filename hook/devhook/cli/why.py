@@ -19,7 +19,11 @@ _SAME_START = timedelta(seconds=10)
 
 def run(options: Namespace) -> int:
     """The status says whether a refusal is recorded."""
-    refusals, warnings = _of(options.id, REFUSALS)[-1:], _of_last_start(_of(options.id, WARNINGS))
+    refusals, warnings = _of(options.id, REFUSALS), _of(options.id, WARNINGS)
+    if "/" in options.id:
+        refusals, warnings = _each_once(refusals), _each_once(warnings)
+    else:
+        refusals, warnings = refusals[-1:], _of_last_start(warnings)
     if options.json:
         print_json({"refusals": refusals, "warnings": warnings})
         return DONE if refusals else REFUSED
@@ -35,7 +39,9 @@ def run(options: Namespace) -> int:
             f"devhook: no refusal{which} is recorded, nor a warning; each user's last {KEPT} are kept",
             file=sys.stderr,
         )
-        if re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,10})?", options.id):
+        if "/" in options.id:
+            print("devhook: records stay on the node; `kubectl get pod -o wide` names it", file=sys.stderr)
+        elif re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,10})?", options.id):
             nodes = nodes_of_job(options.id.partition(".")[0])
             where = (
                 f"job {options.id} ran on {nodes}"
@@ -48,14 +54,22 @@ def run(options: Namespace) -> int:
 
 def _of(container: str, kind: str) -> list[Json]:
     records = recent_messages(kind)
-    return [r for r in records if container == r["id"] or container in _job_names(r)] or [
+    return [r for r in records if container == r["id"] or container in _known_names(r)] or [
         r for r in records if r["id"].startswith(container)
     ]
 
 
-def _job_names(record: Json) -> list[str]:
-    job, step = (record["labels"].get(label, "") for label in ("slurm_job", "slurm_step"))
-    return [job, f"{job}.{step}"] if job else []
+def _known_names(record: Json) -> list[str]:
+    """Of its job or its pod."""
+    job, step, namespace, pod = (
+        record["labels"].get(label, "") for label in ("slurm_job", "slurm_step", "namespace", "pod")
+    )
+    return ([job, f"{job}.{step}"] if job else []) + ([f"{namespace}/{pod}"] if pod else [])
+
+
+def _each_once(records: list[Json]) -> list[Json]:
+    """A pod has several containers, and the kubelet starts each again and again."""
+    return list({str(record["problems"]): record for record in records}.values())
 
 
 def _of_last_start(records: list[Json]) -> list[Json]:

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 
 from devhook.errors import BAD_INPUT, DONE, REFUSED, REQUEST, BadInput, Finding, Refusal
-from devhook.flow import is_of_concern, patient_plan
+from devhook.flow import is_of_concern, patient_plan, policy_for
 from devhook.formats.documents import read_json
 from devhook.linux import process, syscalls
 from devhook.linux.child import callers_environment, run_program
@@ -17,11 +17,19 @@ from devhook.oci.config import Config, read_rules
 from devhook.oci.pods import pod_labels
 from devhook.oci.restore import check_restorable
 from devhook.oci.runtime_argv import RuntimeCall, option
-from devhook.oci.saved_edits import HOOKS, RULES, Edits, earlier_edits, save, saved_rules, take_back
-from devhook.oci.spec_entries import hook_entry, rule_entry
+from devhook.oci.saved_edits import (
+    HOOKS,
+    RULES,
+    Edits,
+    earlier_edits,
+    entries_at,
+    save,
+    saved_rules,
+    take_back,
+)
+from devhook.oci.spec_entries import hook_entry, is_agents_hook, rule_entry
 from devhook.oci.target import is_our_hook, target_of
 from devhook.plan.result import Plan
-from devhook.policy import load_policy, policy_or_default
 from devhook.report.attempt import Attempt
 
 # The kernel's limit for one variable is 128 KiB.
@@ -64,11 +72,13 @@ def _edit_bundle(attempt: Attempt, call: RuntimeCall) -> Pinned:
 def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool) -> Pinned:
     attempt.labels = pod_labels(bundle.config())
     take_back(bundle, earlier)
+    # The agent's hook may be another version, with another policy, than the one that plans here.
+    take_back(bundle, {HOOKS: list(filter(is_agents_hook, entries_at(bundle, HOOKS)))})
     config = bundle.config()
     target = _target(config)
     edits: Edits = {}
     pinned: Pinned = {}
-    policy = load_policy() if bundle.request else policy_or_default()
+    policy = policy_for(bundle.request, target)
     if (bundle.request or (policy.defaults and not restoring)) and not config.is_for_vm:
         try:
             edits, pinned = _planned_edits(patient_plan(bundle.request, policy, target), target, restoring)

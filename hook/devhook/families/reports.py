@@ -72,6 +72,9 @@ class Reports(NamedTuple):
     gauges: Mapping[str, str] = {}
     samples: Callable[[Grant, Meter], Iterable[Sample]] = lambda grant, meter: ()
 
+    # For `agent`: variables that point a pod's programs at the devices that it holds.
+    tuning: Callable[[Grant], Mapping[str, str]] = lambda grant: {}
+
     # For `snapshot`: variables that make it read all that it ever would; the schema of each topic that it
     # asks a host about; a file's text, less what identifies the machine; and whether to keep an entry of a
     # directory outside /sys, /proc and /dev.

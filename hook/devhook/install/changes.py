@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -80,10 +81,10 @@ class Ledger:
                 changes[path] = content
         return changes
 
-    def release(self, engine: str) -> Changes:
+    def release(self, engine: str, keeping: Collection[str] = ()) -> Changes:
         changes: Changes = {}
         for path, entry in reversed(list(self.files.items())):
-            if engine in entry["engines"]:
+            if engine in entry["engines"] and path not in keeping:
                 entry["engines"].remove(engine)
             if not entry["engines"]:
                 current = content_of(path)
@@ -94,6 +95,18 @@ class Ledger:
                     changes[path] = entry["before"] and Content(**entry["before"])
                 del self.files[path]
         return changes
+
+    def paths_of(self, engine: str) -> list[str]:
+        return [path for path, entry in self.files.items() if engine in entry["engines"]]
+
+    def changed_by_others(self, path: str) -> Content | None:
+        current = content_of(path)
+        return (
+            current if current and not current.link and asdict(current) != self.files[path]["after"] else None
+        )
+
+    def rebase(self, path: str, before: Content, after: Content) -> None:
+        self.files[path] |= {"before": asdict(before), "after": asdict(after)}
 
     def original(self, path: str) -> Content | None:
         before = self.files.get(path, {}).get("before")

@@ -9,6 +9,7 @@ from typing import Any
 from devhook.errors import REFUSE, WARN, BadInput, Finding
 from devhook.formats.documents import load_json
 from devhook.formats.schema import TEXT, array, whole
+from devhook.install import containerd
 from devhook.install.engines import ENGINES, OCI_ENGINES, enroot_hooks, is_installed
 from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, command_of, looks_for_every_family
 from devhook.install.stock_hooks import is_active_hook, rivals
@@ -16,6 +17,7 @@ from devhook.linux.files import read_attribute
 from devhook.linux.process import is_host_root
 from devhook.model.checks import SET_UP
 from devhook.policy import POLICY_PATH, policy_files
+from devhook.records.agents import served_runtimes
 
 _HOOK_FILE = whole(
     version={"type": "string", "enum": ["1.0.0"]},
@@ -29,11 +31,13 @@ OPEN_POLICY = f"chmod a+rX {os.path.dirname(POLICY_PATH)} {POLICY_PATH}, and pol
 
 def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]]:
     """The engines that call the hook, and what is wrong."""
-    wired, findings = [], []
-    for engine in filter(engines.__contains__ if engines else is_installed, ENGINES):
-        faults = list(wiring_faults(engine))
+    wired, findings, by_agent = [], [], served_runtimes()
+    for engine in (each for each in ENGINES if (each in engines if engines else _is_used(each, by_agent))):
+        faults = [] if engine in by_agent else list(wiring_faults(engine))
         findings += [SET_UP.finding(engine, fault, f"devhook install {engine}") for fault in faults]
         wired += [] if faults else [engine]
+        if engine == "containerd" or engine in by_agent:
+            continue  # No guard is involved, and only root starts containers.
         if not faults and not looks_for_every_family(read_attribute(guard := guard_in_use(engine))):
             text = f"{guard} is an older version's, and skips containers that set no variable"
             findings.append(SET_UP.finding(engine, text, f"devhook install {engine}", WARN))
@@ -44,13 +48,23 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
     if not (wired or findings):
         text, remedy = (
             "none of podman, CRI-O and enroot is installed",
-            "install one, or use devhook-runtime or CDI",
+            "install one, or use the Helm chart, `devhook install containerd`, devhook-runtime or CDI",
         )
         findings.append(SET_UP.finding("engines", text, remedy, WARN))
     return wired, findings
 
 
+def _is_used(engine: str, by_agent: list[str]) -> bool:
+    """containerd is on many hosts for Docker's sake alone."""
+    return engine in by_agent or (
+        containerd.was_installed() if engine == "containerd" else is_installed(engine)
+    )
+
+
 def wiring_faults(engine: str) -> Iterator[str]:
+    if engine == "containerd":
+        yield from containerd.wiring_faults()
+        return
     try:
         guard = guard_in_use(engine)
     except BadInput as error:

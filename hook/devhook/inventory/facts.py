@@ -8,7 +8,7 @@ from devhook.families.interface import Family
 from devhook.host import Host, pci
 from devhook.model.checks import HOST, SET_UP, unreadable
 from devhook.model.device import Device
-from devhook.model.grant import ACCELERATOR, START, Scan, Terms
+from devhook.model.grant import ACCELERATOR, ADAPTER, START, Scan, Terms
 from devhook.model.target import Target
 from devhook.policy import Policy
 from devhook.request import Request
@@ -25,10 +25,9 @@ def terms_for(
     purpose: str,
     overrides: Mapping[str, object],
 ) -> Terms:
-    allowed = bool(target.namespace) and target.namespace in policy.allow_namespaces
     # Each device from one of our CDI specs is checked by a hook of its own.
     by_others = not target.by_cdi and family.name not in target.cdi_families
-    may_inject = not target.in_pod or target.by_cdi or target.privileged or allowed
+    may_inject = not target.in_pod or target.by_cdi or target.privileged or policy.allows(target.namespace)
     selections = tuple(request.selections[name] for name in family.variables if name in request.selections)
     # An empty value counts as set, and so does one for the family's other variable.
     if purpose == START and may_inject and by_others and request.env.keys().isdisjoint(family.variables):
@@ -46,7 +45,13 @@ def terms_for(
         target,
         may_inject,
         holding=by_others and target.holds_under(family.node_prefixes),
+        hides=family.role == ADAPTER and hides_adapters(policy, target),
     )
+
+
+def hides_adapters(policy: Policy, target: Target) -> bool:
+    """A privileged container has them all, and may be the device plugin."""
+    return policy.hides_in_pods and target.in_pod and not (target.has_every_device or target.by_cdi)
 
 
 def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
@@ -57,7 +62,7 @@ def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
     # Twice, since a family can need one that comes before it.
     for family in families * 2:
         own = terms[family.name]._replace(needed=family.role in needed)
-        is_wanted = own.selections or own.holding or own.needed or own.purpose != START
+        is_wanted = own.selections or own.holding or own.hides or own.needed or own.purpose != START
         if is_wanted and family.name not in facts:
             facts[family.name] = own, _read(host, family, own, placing)
             needed.update(

@@ -13,14 +13,15 @@ from devhook.linux import syscalls
 class Events:
     """The kernel's device events, which need no udevd, and changes in some directories."""
 
-    def __init__(self, directories: Iterable[str]) -> None:
+    def __init__(self, directories: Iterable[str], of_kernel: bool = True) -> None:
         self._directories = list(directories)
         self._inotify = syscalls.inotify_init()
         self._monitor = None
-        with suppress(ImportError, OSError):  # No libudev, or no netlink here.
-            monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
-            monitor.start()
-            self._monitor = monitor
+        if of_kernel:
+            with suppress(ImportError, OSError):  # No libudev, or no netlink here.
+                monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
+                monitor.start()
+                self._monitor = monitor
         self._watch()
 
     def _watch(self) -> None:

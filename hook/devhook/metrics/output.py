@@ -3,9 +3,10 @@
 import socket
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from wsgiref.simple_server import WSGIRequestHandler, make_server
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, generate_latest, make_wsgi_app
 from prometheus_client.core import Metric
@@ -54,7 +55,8 @@ class _Handler(WSGIRequestHandler):
         """A line for each scrape would only fill the journal."""
 
 
-def serve(collector: Collector, address: str) -> None:
+def listen(collector: Collector, address: str, is_ready: Callable[[], bool] = lambda: True) -> WSGIServer:
+    """/ready is for the kubelet's probe, and every other path has the metrics."""
     host, _, port = address.rpartition(":")
     host = host.strip("[]") or "127.0.0.1"
     if not (port.isdecimal() and len(port) < 6 and int(port) < 1 << 16):
@@ -64,10 +66,17 @@ def serve(collector: Collector, address: str) -> None:
         request_queue_size = socket.SOMAXCONN
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
-    application = make_wsgi_app(_registry(_OneAtATime(collector)))
+    metrics = make_wsgi_app(_registry(_OneAtATime(collector)))
+
+    def application(environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        if environ["PATH_INFO"] != "/ready":
+            return metrics(environ, respond)  # type: ignore[no-any-return]
+        respond("200 OK" if is_ready() else "503 Service Unavailable", [])
+        return []
+
     try:
         server = make_server(host, int(port), application, Server, _Handler)
     except OSError as error:
         raise BadInput(f"--listen {address}: {error.strerror}") from None
     print(f"devhook: serving metrics on {host} port {server.server_port}", file=sys.stderr, flush=True)
-    server.serve_forever()
+    return server

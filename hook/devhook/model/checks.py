@@ -41,6 +41,7 @@ REQUEST_READING = Check("request-reading", REQUEST)
 AFFINITY = Check("affinity", NODE)
 LINK_DEGRADED = Check("link-degraded", NODE)
 STEP_ALLOCATION = Check("step-allocation", REQUEST)
+OVER_ALLOCATION = Check("over-allocation", REQUEST)
 DRIVER_FILES = Check("driver-files", NODE)
 
 SHARED_CHECKS = (
@@ -54,6 +55,7 @@ SHARED_CHECKS = (
         AFFINITY,
         LINK_DEGRADED,
         STEP_ALLOCATION,
+        OVER_ALLOCATION,
         DRIVER_FILES,
     ),
 )

@@ -38,6 +38,8 @@ class Terms(NamedTuple):
     holding: bool
     # Another family's request depends on this one's devices.
     needed: bool = False
+    # sysfs is to show only what the container has, even where devhook gives it nothing.
+    hides: bool = False
 
     @property
     def surveying(self) -> bool:

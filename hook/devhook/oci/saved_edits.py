@@ -51,7 +51,7 @@ def earlier_edits(bundle: Bundle) -> Edits:
 def take_back(bundle: Bundle, edits: Edits) -> None:
     bundle.document.pop(EDITS_KEY, None)
     for path, entries in edits.items():
-        present = _entries(bundle, path)
+        present = entries_at(bundle, path)
         present[:] = [entry for entry in present if entry not in entries]
 
 
@@ -81,7 +81,7 @@ def _read_copy(directory: str) -> Edits | None:
     except FileNotFoundError:
         return {}
     with suppress(ValueError, RecursionError):
-        edits: Edits = json.loads(data)
+        edits: Edits = json.loads(data.decode())
         if _is_edits(edits):
             return edits
     return None
@@ -90,11 +90,11 @@ def _read_copy(directory: str) -> Edits | None:
 def _recognised(bundle: Bundle) -> Edits:
     """Without a list, the wrapper's entries are known by their form and their place at the end."""
     bundle.config()
-    listed = _entries(bundle, DEVICES)
+    listed = entries_at(bundle, DEVICES)
     devices = [device for device in listed if list(device) == _OUR_DEVICE_KEYS]
     hooks = [
         hook
-        for hook in _entries(bundle, HOOKS)[-1:]
+        for hook in entries_at(bundle, HOOKS)[-1:]
         if is_our_hook((hook["path"], *(hook.get("args") or ())))
         and hook.get("timeout") == HOOK_TIMEOUT
         and hook["path"] in (hook.get("args") or ())
@@ -103,7 +103,7 @@ def _recognised(bundle: Bundle) -> Edits:
         return {}  # An engine has written it anew.
     theirs = [(device.get("major"), device.get("minor")) for device in listed if device not in devices]
     rules = []
-    for rule in reversed(_entries(bundle, RULES)):
+    for rule in reversed(entries_at(bundle, RULES)):
         numbers = rule.get("major"), rule.get("minor")
         form = rule.get("allow"), rule.get("type"), rule.get("access")
         if form != (True, "c", "rw") or {None, -1} & set(numbers) or numbers in theirs:
@@ -123,7 +123,7 @@ def _list_at(config: Json, path: str) -> list[Json]:
     return entries
 
 
-def _entries(bundle: Bundle, path: str) -> list[Json]:
+def entries_at(bundle: Bundle, path: str) -> list[Json]:
     value: Any = bundle.document
     for key in path.split("."):
         value = (value or {}).get(key)

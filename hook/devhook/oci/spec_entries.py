@@ -1,10 +1,11 @@
-"""A plan as edits to an OCI spec, for the runtime wrapper and for CDI alike."""
+"""A plan as edits to an OCI spec, for the runtime wrapper, CDI and the agent alike."""
 
 from devhook.linux.child import SYSTEM_DIRECTORIES, own_command
 from devhook.model import Json
 from devhook.model.device import Node
 
 HOOK_TIMEOUT = 60
+_IF_INSTALLED = ["/bin/sh", "-c", '[ ! -e "$1" ] || exec "$@"', "devhook"]
 
 
 def device_entry(node: Node) -> Json:
@@ -16,7 +17,19 @@ def rule_entry(node: Node) -> Json:
 
 
 def hook_entry(*arguments: str) -> Json:
-    argv = [*own_command(), "prestart", *arguments]
+    return _hook([*own_command(), "prestart", *arguments])
+
+
+def agents_hook(command: list[str]) -> Json:
+    """A container may start after the agent was removed from its node, and is then simply not checked."""
+    return _hook([*_IF_INSTALLED, *command, "prestart"])
+
+
+def is_agents_hook(hook: Json) -> bool:
+    return (hook.get("args") or [])[: len(_IF_INSTALLED)] == _IF_INSTALLED
+
+
+def _hook(argv: list[str]) -> Json:
     return {
         "path": argv[0],
         "args": argv,

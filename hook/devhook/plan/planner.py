@@ -72,7 +72,7 @@ def _as_pinned(family: str, choice: Choice, scan: Scan, terms: Terms) -> Choice:
 
 def _with_covers(grant: Grant) -> Grant:
     plan_covers = family_named(grant.family).steps().covers
-    if not plan_covers or grant.choice.mode != INJECT or grant.terms.target.by_cdi:
+    if not plan_covers or not (grant.choice.mode == INJECT or grant.terms.hides) or grant.terms.target.by_cdi:
         return grant
     covers, hidden = plan_covers(grant)
     return grant._replace(covers=covers, hidden=hidden)

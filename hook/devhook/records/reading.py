@@ -49,7 +49,7 @@ def read_records(uid: int, kind: str, schema: Json) -> Iterator[Json]:
                 ):
                     data = drain(fd, min(budget, MAX_BYTES))
                     budget -= len(data)
-                    if budget >= 0 and validator.is_valid(record := json.loads(data)):
+                    if budget >= 0 and validator.is_valid(record := json.loads(data.decode())):
                         yield record
 
 

@@ -113,8 +113,9 @@ def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
     scan, others = grant.scan, staying(grant)
     every_node = (node for group in (scan.shared, *(d.nodes for d in scan.devices)) for node in group)
     kept = [node for device in others for node in (*device.nodes, *scan.shared)]
-    covered = cover_directory(grant, NODES, every_node, kept, scan.facts.extras)
-    if not grant.terms.settings["hide_sysfs"]:
+    injects = grant.choice.mode == INJECT
+    covered = cover_directory(grant, NODES, every_node, kept, scan.facts.extras) if injects else {}
+    if not (grant.terms.settings["hide_sysfs"] or grant.terms.hides):
         return covered, ()
     shown = {*others, *set(grant.held).intersection(grant.choice.devices)}
     hidden = tuple(device.name for device in scan.devices if device not in shown)

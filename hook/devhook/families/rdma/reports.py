@@ -1,4 +1,4 @@
-"""Adapters in `list`, `doctor`, `check`, `metrics` and `snapshot`."""
+"""Adapters in `list`, `doctor`, `check`, `metrics`, `agent` and `snapshot`."""
 
 import os
 import re
@@ -140,6 +140,12 @@ def _scrub(host: Host, path: str, text: str) -> str:
     return text
 
 
+def _tuning(grant: Grant) -> dict[str, str]:
+    """Without the leading =, mlx5_1 would stand for mlx5_10 too."""
+    names = [device.name for device in grant.held if not adapter_of(device).elsewhere]
+    return {"NCCL_IB_HCA": f"={','.join(names)}"} if names else {}
+
+
 REPORTS = Reports(
     describe=_describe,
     fields={
@@ -171,6 +177,7 @@ REPORTS = Reports(
     read_shown=_read_shown,
     gauges={"rdma_port_active": "1 if the port is active."},
     samples=_samples,
+    tuning=_tuning,
     snapshot_env=lambda host: {RDMA_VARIABLE: "auto"},
     scrub=_scrub,
 )

@@ -1,0 +1,105 @@
+"""What the agent adds to a container that is being created: the hook, and what `kubernetes.tune` sets."""
+
+from typing import Any
+
+from devhook.agent.log import log
+from devhook.agent.messages import NRI
+from devhook.errors import explain
+from devhook.families import FAMILIES, family_named, variables
+from devhook.families.reports import reports_of
+from devhook.flow import is_of_concern
+from devhook.host import Host
+from devhook.inventory import Inventory
+from devhook.linux import process
+from devhook.linux.child import run_in_child
+from devhook.model import Json
+from devhook.model.grant import ADAPTER
+from devhook.model.target import Target
+from devhook.model.users import IDENTITY
+from devhook.oci.config import Config, read_config
+from devhook.oci.spec_entries import agents_hook
+from devhook.oci.target import is_our_hook, target_of
+from devhook.plan.planner import plan_grants
+from devhook.policy import Policy, policy_or_default
+from devhook.request import Request, parse_env
+
+_MEMLOCK, _UNLIMITED = "RLIMIT_MEMLOCK", 2**64 - 1
+_CAP_SYS_RESOURCE = 1 << 24
+# The runtime drops a plugin that takes 2 seconds to answer.
+_TIME_LIMIT = 1
+
+
+def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -> Any:
+    config, env = _as_config(container), parse_env(container.env)
+    target = target_of(config, rootful=True)._replace(namespace=pod.namespace)
+    # NRI shows no capabilities, but only a privileged container has a rule for every device.
+    target = target._replace(sys_admin=target.privileged)
+    # Even `void` counts, since a vendor's runtime adds its devices after NRI.
+    if env.keys().isdisjoint(variables()) and not is_of_concern(Request({}), target):
+        return NRI.Adjustment()
+    adjust = NRI.Adjustment() if any(map(is_our_hook, config.hooks)) else hook_only(command)
+    if (policy := policy_or_default()).tunes_pods:
+        try:
+            holds_adapter, tuning = run_in_child(lambda: _tuning(Request(env), policy, target), _TIME_LIMIT)
+        except OSError as error:
+            log.warning("cannot tune", pod=f"{pod.namespace}/{pod.name}", error=explain(error))
+            return adjust
+        adjust.env.extend(NRI.Variable(key=key, value=tuning[key]) for key in tuning if key not in env)
+        if holds_adapter and runtime_pid and all(limit.type != _MEMLOCK for limit in container.rlimits):
+            highest = highest_memlock(runtime_pid)
+            adjust.rlimits.add(type=_MEMLOCK, hard=highest, soft=highest)
+    return adjust
+
+
+def hook_only(command: list[str]) -> Any:
+    """These hooks run after all prestart hooks, so devhook sees what a vendor's has given."""
+    hook = agents_hook(command)
+    return NRI.Adjustment(hooks={"createRuntime": [{**hook, "timeout": {"value": hook["timeout"]}}]})
+
+
+def highest_memlock(runtime_pid: int) -> int:
+    """Asking for more than the runtime may set would fail the start."""
+    capabilities = int(process.status(runtime_pid)["CapEff"][0], 16)
+    if capabilities & _CAP_SYS_RESOURCE and process.id_map(runtime_pid, "uid") == IDENTITY:
+        return _UNLIMITED
+    hard = process.memlock_limit(runtime_pid, hard=True)
+    return _UNLIMITED if hard is None else hard
+
+
+def _tuning(request: Request, policy: Policy, target: Target) -> tuple[bool, dict[str, str]]:
+    """Whether the container will hold an adapter, and the variables that name those which it will."""
+    grants = plan_grants(Inventory(Host()).read(request, policy, target))
+    held = [grant for grant in grants if grant.held and family_named(grant.family).role == ADAPTER]
+    # One that has moved to the pod's network namespace is no longer in the host's sysfs.
+    prefixes = tuple(each for family in FAMILIES if family.role == ADAPTER for each in family.node_prefixes)
+    tunings = (reports_of(family_named(grant.family)).tuning(grant) for grant in held)
+    return bool(held) or target.holds_under(prefixes), {k: v for each in tunings for k, v in each.items()}
+
+
+def _as_config(container: Any) -> Config:
+    """As much of its OCI config as NRI shows."""
+    linux = container.linux
+    return read_config(
+        {
+            "root": {"path": ""},
+            "process": {"capabilities": {"bounding": ["CAP_SYS_ADMIN"]}},
+            "mounts": [
+                {"destination": mount.destination, "source": mount.source, "type": mount.type}
+                for mount in container.mounts
+            ],
+            "hooks": {
+                stage.name: [{"path": hook.path, "args": list(hook.args)} for hook in hooks]
+                for stage, hooks in container.hooks.ListFields()
+            },
+            "linux": {
+                "namespaces": [{"type": namespace.type} for namespace in linux.namespaces],
+                "devices": [{"path": device.path} for device in linux.devices],
+                "resources": {"devices": list(map(_as_rule, linux.resources.devices))},
+            },
+        }
+    )
+
+
+def _as_rule(rule: Any) -> Json:
+    numbers = {name: getattr(rule, name).value for name in ("major", "minor") if rule.HasField(name)}
+    return {"allow": rule.allow, "type": rule.type, "access": rule.access, **numbers}

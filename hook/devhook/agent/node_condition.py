@@ -1,0 +1,66 @@
+"""The health of the host's devices, as a condition of its node."""
+
+import os
+import threading
+import time
+
+from devhook.agent.cluster import Cluster, Condition
+from devhook.agent.log import log
+from devhook.errors import BadInput, Finding, explain
+from devhook.families import FAMILIES
+from devhook.host import Host
+from devhook.inventory import Inventory
+from devhook.linux.child import run_in_child
+from devhook.policy import POLICY_PATH, load_policy
+from devhook.slurm.faults import examine
+
+DIRECTORIES = [
+    os.path.dirname(POLICY_PATH),
+    *(each.node_directory for each in FAMILIES if each.node_directory),
+]
+_TIME_LIMIT = 60
+_HEARTBEAT = 300
+
+
+class NodeCondition:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._published: tuple[Condition | None, float] = None, 0
+        self._publishing, self._stopped = threading.Lock(), False
+
+    def refresh(self) -> None:
+        try:
+            # In a child, since a driver's call can hang for good.
+            condition = Condition(*run_in_child(lambda: tuple(judge()), _TIME_LIMIT))
+        except OSError as error:
+            condition = Condition("Unknown", "CheckFailed", explain(error))
+        with self._publishing:
+            last, when = self._published
+            if self._stopped or (condition == last and time.monotonic() < when + _HEARTBEAT):
+                return
+            self._cluster.set_condition(condition)
+            self._published = condition, time.monotonic()
+        if condition != last:
+            log.info("node condition", **condition._asdict())
+
+    def stop(self) -> None:
+        with self._publishing:
+            self._stopped = True
+
+
+def judge() -> Condition:
+    """People cordon nodes on this, so it is true only of what would drain a Slurm node."""
+    try:
+        policy = load_policy()
+    except BadInput as error:
+        return Condition("Unknown", "PolicyError", str(error))
+    faults, doubts, _ = examine(Inventory(Host()), policy, with_expect=True, job=None)
+    if faults:
+        return Condition("True", "DeviceBroken", _listed(faults))
+    if doubts:
+        return Condition("Unknown", "DeviceUnreadable", _listed(doubts))
+    return Condition("False", "DevicesWhole", "devhook finds no fault in a device")
+
+
+def _listed(findings: list[Finding]) -> str:
+    return findings[0].sentence() + (f" (and {len(findings) - 1} more)" if len(findings) > 1 else "")

@@ -1,0 +1,3 @@
+openshift: true
+nodeSelector:
+  node-role.kubernetes.io/worker: ""

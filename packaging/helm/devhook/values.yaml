@@ -1,0 +1,37 @@
+image:
+  # Where you pushed the image that `make image` builds.
+  repository: ""
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The keys of policy.toml. A node that has a policy of its own under /etc/devhook uses that instead.
+policy:
+  # Report what would be refused, and start the pod.
+  enforce: false
+
+# Where each node keeps its copy of devhook. It must be writable, and not mounted noexec.
+hostDirectory: /var/lib/devhook
+nriSocket: /var/run/nri/nri.sock
+metricsPort: 9479
+
+# Lets the agent use OpenShift's privileged security context constraint.
+openshift: false
+
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+# Nodes with devices are usually tainted.
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+resources:
+  requests:
+    cpu: 10m
+    memory: 128Mi
+# How many nodes upgrade at a time. Each runs the new agent before it stops the old one.
+maxSurge: 10%
+podAnnotations:
+  # Where the runtime requires the agent, the chart's own pods must be able to start without it.
+  tolerate-missing-nri-plugins.noderesource.dev: "true"

@@ -1,0 +1,127 @@
+"""What policy says of pods alone, through the hook and the wrapper."""
+
+import json
+
+import pytest
+
+from devhook.oci.spec_entries import agents_hook
+from devhook.samples import gpu_node
+from tests.support.cases import FIFTH, FIFTH_ENTRIES, FIFTH_NODES, QUIET_POLICY
+from tests.support.machine import PROGRAM
+from tests.support.oci import Bundle, refusal, shown, usable
+from tests.support.routes import add_cdi, plugin_nodes, warned, warnings
+
+HIDING = "kubernetes.hide_sysfs = true\n"
+BROKEN = "allow_namespaces = [\n"
+
+
+@pytest.fixture(params=["hook", "wrapper"])
+def pod(request):
+    def make(machine, namespace="default", **env):
+        bundle = Bundle(machine, **env).in_pod(namespace)
+        return bundle.through_wrapper() if request.param == "wrapper" else bundle
+
+    return make
+
+
+def adapters(bundle):
+    return {name for name in shown(bundle.run()) if name.startswith("mlx5")}
+
+
+def test_pod_sees_only_the_adapters_that_it_was_allocated_once_policy_says_so(machine, pod):
+    allocated = pod(machine).grant(*plugin_nodes(4))
+    assert len(adapters(allocated)) == 6
+    machine.set_policy(HIDING)
+
+    assert (usable(done := allocated.run()), shown(done)) == ({"uverbs4", "rdma_cm"}, FIFTH_ENTRIES)
+    assert adapters(pod(machine, RDMA_VISIBLE_DEVICES="all").grant(*plugin_nodes(1, 2))) == {
+        "mlx5_1",
+        "mlx5_2",
+    }
+    assert adapters(add_cdi(pod(machine), "mlx5_3")) == {"mlx5_3"}
+    assert adapters(pod(machine)) == set()
+
+
+def test_hiding_in_pods_spares_privileged_ones_and_other_containers(machine):
+    machine.set_policy(HIDING)
+
+    assert len(adapters(Bundle(machine).in_pod().privileged())) == len(adapters(Bundle(machine))) == 6
+
+
+def test_taking_more_than_the_allocation_warns(machine, pod):
+    machine.set_policy(f'allow_namespaces = ["team-*"]\n{QUIET_POLICY}')
+
+    def run(value, *allocated):
+        return pod(machine, "team-a", MELLANOX_VISIBLE_DEVICES=value).grant(*allocated).run()
+
+    (warning,) = warnings(run("0,1,4", *plugin_nodes(4)))
+    assert "it takes mlx5_0, mlx5_1 beyond the 1" in warning and warning.endswith("[over-allocation]")
+    assert warned(run("4", *plugin_nodes(4))) == warned(run("0,1")) == []
+
+
+def test_policy_error_spares_only_a_pod_that_would_get_no_device(simulate, pod):
+    machine = simulate(gpu_node())
+    machine.set_policy(BROKEN)
+    gpus = {"NVIDIA_VISIBLE_DEVICES": "all"}
+
+    (warning,) = warnings(done := pod(machine, **gpus).run())
+    assert "policy.toml: not valid TOML" in warning and usable(done) == set()
+    for bundle in (
+        pod(machine, **gpus).grant("/dev/nvidia0", "/dev/nvidiactl"),
+        pod(machine, **gpus).privileged().bind("/dev"),
+        # Its namespace may be one that the policy allows.
+        pod(machine, MELLANOX_VISIBLE_DEVICES="all"),
+        Bundle(machine, **gpus),
+    ):
+        assert "policy.toml: not valid TOML" in refusal(bundle.run())
+
+
+def test_policy_error_refuses_a_pod_that_gets_a_gpu_from_another_hook(simulate):
+    machine = simulate(gpu_node())
+    machine.set_policy(BROKEN)
+    bundle = Bundle(machine, NVIDIA_VISIBLE_DEVICES="all").in_pod()
+    bundle.linux["resources"]["devices"].append({"allow": True, "type": "c", "major": 195, "access": "rw"})
+    script = (
+        "#!/bin/sh\npid=$(sed 's/.*\"pid\":\\([0-9]*\\).*/\\1/')\n"
+        f"mknod -m 666 /proc/$pid/root{bundle.rootfs}/dev/nvidia0 c 195 0\n"
+    )
+    stand_in = machine.write("/usr/bin/nvidia-container-runtime-hook", script, 0o755)
+    bundle.hooks["prestart"].insert(0, {"path": stand_in, "env": ["PATH=/usr/bin"]})
+
+    assert "policy.toml: not valid TOML" in refusal(bundle.run())
+
+
+def test_why_finds_each_containers_trouble_by_the_pods_name(machine):
+    partial = Bundle(machine).in_pod("team-a", "trainer").grant("/dev/infiniband/uverbs0")
+    refused = Bundle(machine, **FIFTH).in_pod("team-a", "trainer")
+    namesake = Bundle(machine, MELLANOX_VISIBLE_DEVICES="9").in_pod("team-b", "trainer")
+    for bundle in (partial, partial, refused, refused, namesake):
+        bundle.run()
+
+    found = machine.json("why", "team-a/trainer")
+
+    assert [[each["id"] for each in found[kind]] for kind in ("warnings", "refusals")] == [
+        [partial.name],
+        [refused.name],
+    ]
+    assert "kubectl get pod" in machine.devhook("why", "team-a/other").stderr
+
+
+def test_agents_hook_serves_a_container_and_passes_it_once_devhook_is_gone(machine):
+    bundle = Bundle(machine, **FIFTH)
+    bundle.hooks = {"createRuntime": [agents_hook([PROGRAM])]}
+    assert usable(bundle.run()) == FIFTH_NODES
+
+    bundle.hooks = {"createRuntime": [agents_hook(["/var/lib/devhook/current/devhook"])]}
+    assert usable(bundle.run()) == set()
+
+
+def test_wrapper_puts_its_own_hook_in_place_of_the_agents(machine):
+    bundle = Bundle(machine, **FIFTH).through_wrapper()
+    bundle.hooks = {"createRuntime": [agents_hook(["/var/lib/devhook/current/devhook"])]}
+
+    assert usable(bundle.run()) == FIFTH_NODES
+    (hook,) = json.loads(machine.path(f"{bundle.directory}/config.json").read_text())["hooks"][
+        "createRuntime"
+    ]
+    assert hook["path"] != "/bin/sh"

@@ -1,0 +1,58 @@
+"""The shipped Helm chart, as a release in the test cluster."""
+
+import json
+
+from tests.support.waiting import eventually
+
+from .images import AGENT
+
+NAMESPACE, HOST_DIRECTORY = "devhook", "/var/lib/devhook"
+# The node's one spare CPU must stay free for a pod that is pinned to it.
+VALUES = {
+    "image": {"repository": AGENT, "tag": "1", "pullPolicy": "Never"},
+    "resources": {"requests": {"cpu": 0}},
+}
+
+
+class Chart:
+    def __init__(self, cluster):
+        self.cluster, self.node, self.values = cluster, cluster.node, None
+        self.path = f"{self.node.repo}/packaging/helm/devhook"
+
+    def helm(self, *arguments, **options):
+        return self.node.tool("helm", "-n", NAMESPACE, *arguments, **options)
+
+    def apply(self, policy, tag="1"):
+        """Installs or upgrades it, unless it has these values already."""
+        values = VALUES | {"policy": policy, "image": VALUES["image"] | {"tag": tag}}
+        if values != self.values:
+            file = self.node.write("/tmp/values.json", json.dumps(values))
+            self.values = values
+            self.helm("upgrade", "--install", "--create-namespace", "devhook", self.path, "-f", file)
+            self.cluster.kubectl("-n", NAMESPACE, "rollout", "status", "daemonset/devhook", "--timeout=90s")
+            eventually(lambda: len(self.agents()) == 1, "the old agent to end")
+
+    def uninstall(self):
+        if self.values:
+            self.helm("uninstall", "devhook", "--timeout=100s")
+            self.values = None
+
+    def agents(self):
+        return self.cluster.get("pods", "-n", NAMESPACE, "-l", "app.kubernetes.io/component=agent")["items"]
+
+    def devhook(self, *arguments, **options):
+        """As the manual tells an admin to run it."""
+        return self.cluster.kubectl(
+            "-n", NAMESPACE, "exec", "daemonset/devhook", "--", "devhook", *arguments, **options
+        )
+
+    def fetch(self, path):
+        """From the agent's server. Nothing, unless it answers 200."""
+        url = f"http://{self.agents()[0]['status']['podIP']}:9479{path}"
+        script = (
+            "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read().decode() or 'ok')"
+        )
+        return self.node.run(self.node.python, "-c", script, url).stdout
+
+    def log(self):
+        return self.cluster.kubectl("-n", NAMESPACE, "logs", "daemonset/devhook", check=False).stdout

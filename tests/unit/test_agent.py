@@ -1,0 +1,230 @@
+"""The agent's answers to a stand-in runtime, for what tests/kubernetes cannot make a real one do."""
+
+import socket
+import struct
+import sys
+import threading
+from datetime import UTC, datetime
+
+import pytest
+
+from devhook.agent import adjustment, pod_events
+from devhook.agent.host_copy import HostCopy
+from devhook.agent.messages import NRI, TTRPC
+from devhook.agent.plugin import Plugin, PodContainer
+from devhook.errors import BadInput, Finding
+from devhook.policy import CLUSTER_POLICY, load_policy
+from tests.support.machine import GUARD
+
+HOLDING = {"linux": {"devices": [{"path": "/dev/infiniband/uverbs0"}]}}
+EVERY_DEVICE = {"allow": True, "access": "rwm"}
+
+
+class Runtime:
+    def __init__(self, path):
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(path))
+        listener.listen()
+        self.plugin = Plugin(str(path), ["/opt/devhook"])
+        self.thread = threading.Thread(target=self.plugin.serve)
+        self.thread.start()
+        with listener:
+            self.connection, _ = listener.accept()
+        self.connection.settimeout(10)
+        self.registration = NRI.Registration.FromString(TTRPC.Request.FromString(self.receive()).payload)
+
+    def receive(self):
+        _, length = struct.unpack(">II", self.connection.recv(8, socket.MSG_WAITALL))
+        return self.connection.recv(length, socket.MSG_WAITALL)[10:]
+
+    def call(self, method, payload):
+        """In frames of seven bytes, as the protocol allows."""
+        body = TTRPC.Request(method=method, payload=payload).SerializeToString()
+        data = struct.pack(">IIBB", len(body), 3, 1, 0) + body
+        for part in (data[start : start + 7] for start in range(0, len(data), 7)):
+            self.connection.sendall(struct.pack(">II", 1, len(part)) + part)
+        response = TTRPC.Response.FromString(self.receive())
+        assert response.status.code == 0
+        return response.payload
+
+    def create(self, **container):
+        creation = NRI.Creation(pod={"namespace": "default"}, container=container)
+        return NRI.CreationAnswer.FromString(
+            self.call("CreateContainer", creation.SerializeToString())
+        ).adjust
+
+
+@pytest.fixture
+def runtime(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A socket's path must be short.
+    runtime = Runtime("nri.sock")
+    yield runtime
+    runtime.plugin.stop()
+    runtime.thread.join()
+    runtime.connection.close()
+
+
+@pytest.fixture
+def set_policy(tmp_path, monkeypatch):
+    monkeypatch.setattr("devhook.policy.POLICY_PATH", str(tmp_path / "policy.toml"))
+    return (tmp_path / "policy.toml").write_text
+
+
+@pytest.mark.parametrize(
+    ("container", "hooks"),
+    [
+        ({"env": ["PATH=/bin"], "linux": {"devices": [{"path": "/dev/fuse"}]}}, 0),
+        ({"env": ["NVIDIA_VISIBLE_DEVICES=void"]}, 1),
+        ({"env": ["RDMA_VISIBLE_DEVICES=" + "^," * 9999]}, 1),
+        ({"mounts": [{"destination": "/dev/infiniband", "source": "/dev/infiniband"}]}, 1),
+        (HOLDING, 1),
+        ({"linux": HOLDING["linux"] | {"resources": {"devices": [EVERY_DEVICE]}}}, 0),
+        (HOLDING | {"hooks": {"prestart": [{"path": GUARD}]}}, 0),
+        (HOLDING | {"hooks": adjustment.hook_only(["/var/lib/devhook/current/devhook"]).hooks}, 0),
+    ],
+    ids=["nothing", "void", "nonsense", "volume", "device", "privileged", "wired in", "second agent"],
+)
+def test_hook_goes_once_to_what_asks_for_a_device_or_holds_one(runtime, container, hooks):
+    assert len(runtime.create(**container).hooks.createRuntime) == hooks
+
+
+def test_no_error_of_its_own_fails_a_creation_or_leaves_it_unchecked(runtime, set_policy, monkeypatch):
+    set_policy("kubernetes.tune = true")
+    monkeypatch.setattr(adjustment, "plan_grants", None)
+    assert runtime.create(**HOLDING) == adjustment.hook_only(["/opt/devhook"])
+    set_policy("not TOML")
+    assert runtime.create(**HOLDING) == adjustment.hook_only(["/opt/devhook"])
+
+    assert NRI.CreationAnswer.FromString(
+        runtime.call("CreateContainer", b"\xff" * 9)
+    ).adjust.hooks.createRuntime
+    assert runtime.call("Synchronize", b"\xff") == runtime.call("SomethingNew", b"") == b""
+
+
+def test_tuning_leaves_a_limit_that_another_plugin_set(runtime, set_policy):
+    set_policy("kubernetes.tune = true")
+
+    assert [limit.type for limit in runtime.create(**HOLDING).rlimits] == ["RLIMIT_MEMLOCK"]
+    assert not runtime.create(**HOLDING, rlimits=[{"type": "RLIMIT_MEMLOCK"}]).rlimits
+    assert not runtime.create(env=["NVIDIA_VISIBLE_DEVICES=void"]).rlimits
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "hard", "expected"),
+    [("1000000", 65536, 2**64 - 1), ("0ffffff", None, 2**64 - 1), ("0ffffff", 65536, 65536)],
+)
+def test_memlock_is_lifted_only_as_far_as_the_runtime_can(monkeypatch, capabilities, hard, expected):
+    monkeypatch.setattr("devhook.linux.process.status", lambda pid: {"CapEff": [capabilities]})
+    monkeypatch.setattr("devhook.linux.process.id_map", lambda pid, kind: adjustment.IDENTITY)
+    monkeypatch.setattr("devhook.linux.process.memlock_limit", lambda pid, **_: hard)
+
+    assert adjustment.highest_memlock(1) == expected
+
+
+def test_it_is_ready_once_the_last_part_of_the_runtimes_state_has_come(runtime):
+    pods = NRI.Snapshot(pods=[{"id": "p", "name": "trainer", "uid": "u", "namespace": "a"}], more=True)
+    containers = NRI.Snapshot(containers=[{"id": "c", "pod_id": "p", "name": "main"}])
+
+    assert NRI.SnapshotAnswer.FromString(runtime.call("Synchronize", pods.SerializeToString())).more
+    assert not runtime.plugin.is_connected
+    runtime.call("Synchronize", containers.SerializeToString())
+    assert runtime.plugin.is_connected
+    assert runtime.plugin.containers == {"c": PodContainer("a", "trainer", "u", "main")}
+
+
+def test_missing_socket_is_explained():
+    with pytest.raises(BadInput, match="does not have NRI turned on"):
+        Plugin("/run/no-such/nri.sock", []).serve()
+
+
+def test_event_that_cannot_be_posted_is_tried_again_and_holds_up_no_other(monkeypatch):
+    posted, closed = [], {"a"}
+
+    class Cluster:
+        def tell_pod(self, container, reason, message):
+            if container.namespace in closed:
+                raise OSError("forbidden")
+            posted.append(container.namespace)
+
+    record = {"time": datetime.now(UTC).isoformat(), "problems": [Finding("x", "y", "z").as_json()]}
+    records = [record | {"id": name} for name in ("a", "b", "no pod")] + [
+        record | {"id": "b", "time": "2020"}
+    ]
+    monkeypatch.setattr(
+        pod_events, "read_records", lambda uid, kind, _: records if kind == "warnings" else []
+    )
+    events = pod_events.PodEvents(Cluster(), {name: PodContainer(name, "", "", "") for name in "ab"})
+
+    with pytest.raises(OSError, match="forbidden"):
+        events.post_new()
+    closed.clear()
+    events.post_new()
+
+    assert posted == ["b", "a"]
+
+
+def test_copy_is_mended_replaced_and_removed_and_others_files_stay(tmp_path):
+    build, top = tmp_path / "build", tmp_path / "host"
+    build.mkdir(), top.mkdir()
+    (top / "build-notes").write_text("not ours")
+    copy, program = HostCopy(str(top)), top / "current/devhook"
+
+    for release in ("one", "one", "two"):
+        (build / "devhook").write_text(release)
+        copy.install(build, {})
+        assert program.read_text() == release
+        program.write_text("cut short by a power cut")
+    assert len(list(top.iterdir())) == 4
+    copy.prune()
+    assert len(list(top.iterdir())) == 3 and program.exists()
+    copy.remove()
+
+    assert [path.name for path in top.iterdir()] == ["build-notes"]
+
+
+def test_clusters_policy_counts_only_where_the_host_has_none(tmp_path, monkeypatch, set_policy):
+    (tmp_path / CLUSTER_POLICY).write_text('{"enforce": false, "allow_namespaces": ["*"]}')
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "devhook"))
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    assert not load_policy().enforce
+
+    set_policy("")
+
+    assert load_policy().enforce and not load_policy().allows("default")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--copy-to=here"], "not an absolute path"),
+        (["--retire"], "expected --daemon-set"),
+        (["--cluster-policy={"], "goes with --copy-to"),
+        (["--copy-to=/x", "--cluster-policy={"], "not valid JSON"),
+        (["--copy-to=/x", '--cluster-policy={"enforce": "no"}'], "enforce"),
+        (["--copy-to=/x", '--cluster-policy={"deny": ["0"]}'], "is not one device's"),
+        (["--copy-to=/x"], "only with the packaged build"),
+    ],
+)
+def test_bad_options_are_explained_before_anything_changes(devhook, options, cause):
+    status, _, said = devhook("agent", *options)
+
+    assert (status, cause in said) == (2, True), said
+
+
+@pytest.mark.parametrize(
+    ("namespace", "gets"), [("team-a", True), ("hpc", True), ("team", False), ("my-team-a", False)]
+)
+def test_plan_for_a_namespace_follows_the_patterns(devhook, set_policy, tmp_path, namespace, gets):
+    set_policy('allow_namespaces = ["team-*", "hpc"]')
+    options = ["--host=six-adapters", f"--policy={tmp_path}/policy.toml"]
+
+    said = devhook("plan", *options, f"--namespace={namespace}", "MELLANOX_VISIBLE_DEVICES=all")[1]
+
+    assert ("uverbs0" in said, "[nothing-granted]" in said) == (gets, not gets)
+
+
+def test_pod_whose_namespace_is_in_doubt_matches_no_pattern(devhook, set_policy):
+    set_policy('allow_namespaces = ["*"]')
+
+    assert load_policy().allows("any") and not load_policy().allows("")
+    assert devhook("plan", "--namespace=", "RDMA_VISIBLE_DEVICES=all")[0] == 2

@@ -81,7 +81,7 @@ def eventually(look, what, seconds=60):
 
 
 def make_cgroup(cleanup, controller):
-    cgroup = Path("/sys/fs/cgroup", controller, f"devhook-test-{os.urandom(4).hex()}")
+    cgroup = Path("/sys/fs/cgroup", controller, f"devhook-slurm-{os.urandom(4).hex()}")
     cgroup.mkdir()
     cleanup.callback(remove_cgroup, cgroup)
     return cgroup

@@ -26,7 +26,7 @@ StateSaveLocation=/run/slurmctld
 SlurmdSpoolDir=/run/slurmd
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/cgroup
-TaskPlugin=task/cgroup
+TaskPlugin={task_plugins}
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 GresTypes=gpu,nic
@@ -39,11 +39,10 @@ HealthCheckInterval=2
 SchedulerParameters=nohold_on_prolog_fail,sched_interval=1,batch_sched_delay=0
 # A requeued job waits until its credential has expired.
 AuthInfo=cred_expire=10
-NodeName=node1 Port=7001 CPUs=4 Gres={gres} Weight=1
-NodeName=node2 Port=7002 CPUs=4 Gres={gres} Weight=2
+NodeName=node1 Port=7001 {cpus} Gres={gres} Weight=1
+NodeName=node2 Port=7002 {cpus} Gres={gres} Weight=2
 PartitionName=all Nodes=ALL Default=YES
 """
-GRES = {"gpu:4": "Name=gpu File=/dev/nvidia[0-3]\n", "nic:2": "Name=nic File=/dev/infiniband/uverbs[0-1]\n"}
 # Only when a test asks, or it would drain a node before the prolog could.
 HEALTH = """#!/bin/sh
 rm /run/health-wanted 2>/dev/null || exit 0
@@ -143,7 +142,8 @@ class Member(SimulatedMachine):
 class Cluster:
     """Two nodes, each with four GPUs and two adapters, and a login machine that runs the controller."""
 
-    def __init__(self, cleanup, gres):
+    def __init__(self, cleanup, gres, cpus="CPUs=4", task_plugins="task/cgroup"):
+        """`gres` has the lines of gres.conf for each of a node's resources."""
         need_root()
         need("ip")
         # When its input closes this ends, and with it every daemon and job, even if the tests are killed.
@@ -159,8 +159,9 @@ class Cluster:
         for name in ("login", *NODES):
             machine = Member(name, gpu_node() if name in NODES else SimulatedHost(name), init.pid, key)
             cleanup.callback(machine.close)
-            machine.write("/etc/slurm/slurm.conf", SLURM_CONF.format(gres=",".join(gres)))
-            machine.write("/etc/slurm/gres.conf", "".join(GRES[each] for each in gres))
+            conf = SLURM_CONF.format(gres=",".join(gres), cpus=cpus, task_plugins=task_plugins)
+            machine.write("/etc/slurm/slurm.conf", conf)
+            machine.write("/etc/slurm/gres.conf", "".join(gres.values()))
             machine.start_munge()
             self.machines.append(machine)
         self.login, *self.nodes = self.machines

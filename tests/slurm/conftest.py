@@ -1,10 +1,23 @@
+import os
 from contextlib import ExitStack
 
 import pytest
 
 from .cluster import Cluster
 
-GRES = {"shared-adapters": ("gpu:4",), "gres-adapters": ("gpu:4", "nic:2")}
+GPUS = {"gpu:4": "Name=gpu File=/dev/nvidia[0-3]\n"}
+KINDS = {
+    "shared-adapters": {"gres": GPUS},
+    "gres-adapters": {"gres": GPUS | {"nic:2": "Name=nic File=/dev/infiniband/uverbs[0-1]\n"}},
+    "two-sockets": {
+        "gres": {
+            "gpu:4": "".join(f"Name=gpu File=/dev/nvidia{n}\n" for n in (0, 2, 1, 3)),
+            "nic:2": "".join(f"Name=nic File=/dev/infiniband/uverbs{n} Cores={n}\n" for n in (0, 1)),
+        },
+        "cpus": "CPUs=2 Sockets=2 CoresPerSocket=1 ThreadsPerCore=1",
+        "task_plugins": "task/affinity,task/cgroup",
+    },
+}
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +28,7 @@ def clusters():
 
         def get(kind):
             if kind not in started:
-                started[kind] = Cluster(cleanup, GRES[kind])
+                started[kind] = Cluster(cleanup, **KINDS[kind])
             return started[kind]
 
         yield get
@@ -41,3 +54,11 @@ def cluster(clusters):
 def gres_cluster(clusters):
     """Its jobs open only the adapters that they ask for with --gres=nic:N."""
     yield from lend(clusters("gres-adapters"))
+
+
+@pytest.fixture
+def socket_cluster(clusters):
+    """Each adapter is near one core, and gres.conf lists the GPUs out of order."""
+    if os.sched_getaffinity(0) != {0, 1}:
+        pytest.skip("needs a machine with just two cores, to which Slurm binds the tasks")
+    yield from lend(clusters("two-sockets"))

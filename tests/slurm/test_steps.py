@@ -58,6 +58,15 @@ def test_four_tasks_with_adapters_as_a_gres(gres_cluster, dev):
     assert_each_has_its_gpu_and_adapter(output, [0, 1, 2, 3])
 
 
+@either_dev
+def test_tasks_that_are_each_bound_to_an_adapter(socket_cluster, dev):
+    binding = ("--gres=nic:2", "--accel-bind=n", "--cpu-bind=map_cpu:0,1")
+
+    output = run(socket_cluster, "-n2", *ONE_GPU_EACH, *binding, **AUTO, **dev)
+
+    assert (opened(output, "nvidia"), opened(output, "uverbs")) == ([{0}, {2}], [{0}, {1}])
+
+
 def test_step_whose_adapters_slurm_withholds_is_told_how_to_get_them(gres_cluster):
     done = gres_cluster.submit(*gres_cluster.pyxis.srun("-n2", *ONE_GPU_EACH, "--gres=nic:2"), **AUTO)
 

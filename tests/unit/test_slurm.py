@@ -2,11 +2,12 @@
 
 import pytest
 
+from devhook.families.allocation import ids_on_node
 from devhook.inventory import Inventory
 from devhook.model.target import Given
 from devhook.policy import Policy
 from devhook.records.holders import _slurm_job
-from devhook.samples import gpu_node
+from devhook.samples import SimulatedHost, gpu_node
 from devhook.slurm.faults import examine
 from devhook.snapshot import SnapshotHost
 from tests.support.plans import chosen, plan_for
@@ -51,19 +52,108 @@ def test_unknown_allocation_is_planned_for_one_task_with_a_warning(ids):
 
 
 @pytest.mark.parametrize(
-    ("count", "groups", "names"),
+    ("count", "ids", "names"),
     [
-        ("1", [], ["nvidia0"]),
-        ("4", [], [f"nvidia{n}" for n in range(4)]),
-        ("2", ["1,2", "0,3"], ["nvidia0", "nvidia3"]),
+        ("1", "", ["nvidia0"]),
+        ("4", "", [f"nvidia{n}" for n in range(4)]),
+        ("2", "0,3", ["nvidia0", "nvidia3"]),
     ],
 )
-def test_variable_with_only_the_first_tasks_gpu_is_made_up_for(count, groups, names):
-    host = first_task().snapshot() | {"slurm_job": {"groups": groups}}
+def test_variable_with_only_the_first_tasks_gpu_is_made_up_for(count, ids, names):
+    host = first_task().snapshot() | {"slurm_job": {"gpu": ids}}
 
     plan = plan_for(host, target=UNDER_SLURM, nvidia="all", SLURM_STEP_GPUS="0", SLURM_GPUS_ON_NODE=count)
 
     assert (chosen(plan), plan.warnings) == (names, [])
+
+
+def step_plan(host, conf, jobs, denied, **request):
+    host.write("/etc/slurm", **{"gres.conf": conf})
+    for node in denied.split():
+        host.nodes[f"/dev/{node}"]["denied"] = "cgroup"
+    snapshot = host.snapshot() | {"slurm_job": jobs}
+    return plan_for(snapshot, target=UNDER_SLURM, SLURMD_NODENAME="gpu07", **request)
+
+
+TWO_TASKS = {"nvidia": "all", "SLURM_STEP_GPUS": "0", "SLURM_GPUS_ON_NODE": "2", **PER_TASK}
+
+
+@pytest.mark.parametrize(
+    ("conf", "denied", "minors"),
+    [
+        ("Name=gpu File=/dev/nvidia[0,3]\nName=gpu File=/dev/nvidia[1-2]", "nvidia1 nvidia2 nvidia3", [0, 3]),
+        ("name=gpu file=/dev/nvidia[1-3]  # 0 is for the display", "nvidia2 nvidia3", [0, 1, 2]),
+        (
+            "NodeName=gpu[01-06] Name=gpu File=/dev/nvidia[0-3]\n"
+            "NodeName=cpu1,gpu[07-16] Name=gpu File=/dev/nvidia[2-3,0-1]",
+            "nvidia0 nvidia1 nvidia3",
+            [2, 3],
+        ),
+    ],
+    ids=["reordered", "one-left-out", "by-node"],
+)
+def test_ids_count_the_files_in_gres_conf(conf, denied, minors):
+    plan = step_plan(gpu_node(), conf, {"gpu": "0,1"}, denied, **TWO_TASKS)
+
+    assert (chosen(plan), plan.warnings) == ([f"nvidia{n}" for n in minors], [])
+
+
+def test_detected_gpus_are_counted_in_either_order():
+    host = SimulatedHost()
+    host.nvidia_driver()
+    for bus, minor in enumerate((0, 2, 1, 3)):
+        host.gpu(f"0000:1{bus}:00.0", minor=minor)
+
+    plan = step_plan(host, "AutoDetect=nvml", {"gpu": "0,1"}, "nvidia1 nvidia2 nvidia3", **TWO_TASKS)
+
+    assert chosen(plan) == ["nvidia0", "nvidia2", "nvidia1"]
+
+
+def test_controllers_answer_is_read_for_this_job_and_node():
+    shown = """JobId=8 ArrayJobId=7
+     Nodes=gpu07 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:2)
+JobId=7 ArrayJobId=7
+   NumNodes=3 JOB_GRES=gpu:6
+     Nodes=gpu06 CPU_IDs=0-1 Mem=0 GRES=gpu:2(IDX:1-2)
+     Nodes=gpu[07,09] CPU_IDs=0-1 Mem=0 GRES=nic:2(IDX:0-1),gpu:a100-sxm:1(IDX:0),gpu:t4:1(IDX:3)"""
+
+    assert ids_on_node(shown, "7", "gpu07") == {"nic": "0,1", "gpu": "0,3"}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "denied", "checks"), [(1, "nvidia-caps/nvidia-cap13", ["step-allocation"]), (2, "nvidia1", [])]
+)
+def test_tasks_on_instances_of_one_gpu_draw_a_warning_if_they_are_parted(gpus, denied, checks):
+    host = SimulatedHost()
+    host.nvidia_driver()
+    for bus in range(gpus):
+        host.gpu(f"0000:1{bus}:00.0")
+    host.mig(0, 0), host.mig(0, 1)
+
+    assert [each.check for each in step_plan(host, "", {}, denied, **TWO_TASKS).findings] == checks
+
+
+NEAR_CORES = "".join(f"Name=nic File=/dev/infiniband/uverbs{n} Cores={n}\n" for n in (0, 1))
+BOTH = ["mlx5_0", "mlx5_1"]
+
+
+@pytest.mark.parametrize(
+    ("conf", "jobs", "request_", "names", "checks"),
+    [
+        (NEAR_CORES, {"nic": "0,1"}, "all", BOTH, []),
+        (NEAR_CORES, {"nic": "0,1"}, "auto", BOTH, []),
+        (NEAR_CORES, {"nic": "0,1"}, "0,1", BOTH, []),
+        (NEAR_CORES, {"nic": "0"}, "all", ["mlx5_0"], []),
+        (NEAR_CORES, {}, "all", ["mlx5_0"], ["step-allocation"]),
+        ("Name=nic File=/dev/infiniband/uverbs[0-1]", {"nic": "0,1"}, "all", ["mlx5_0"], []),
+    ],
+)
+def test_container_holds_the_adapters_that_are_bound_to_other_tasks(conf, jobs, request_, names, checks):
+    request = {"nvidia": "0", "mellanox": request_, "SLURM_STEP_NICS": "mlx4_0"}
+
+    plan = step_plan(gpu_node(), conf, jobs, "infiniband/uverbs1", **request)
+
+    assert (chosen(plan)[1:], [each.check for each in plan.findings]) == (names, checks)
 
 
 def test_slurms_variables_mean_nothing_to_an_oci_container():
@@ -101,6 +191,15 @@ def test_missing_node_drains_if_the_job_has_its_device(node, job, drains):
     del host.nodes[f"/dev/{node}"]
 
     assert faults(host, job=job) == ["device-node"] * drains
+
+
+@pytest.mark.parametrize(("ids", "drains"), [("0", True), ("3", False)])
+def test_prolog_counts_the_jobs_gpus_as_gres_conf_does(ids, drains):
+    host = gpu_node()
+    host.write("/etc/slurm", **{"gres.conf": "Name=gpu File=/dev/nvidia[3,0-2]"})
+    del host.nodes["/dev/nvidia3"]
+
+    assert faults(host, job={"SLURM_JOB_GPUS": ids}) == ["device-node"] * drains
 
 
 @pytest.mark.parametrize(

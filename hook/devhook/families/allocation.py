@@ -1,42 +1,82 @@
 """The devices that Slurm says it allocated. Its word only ever selects: cgroups decide what opens."""
 
+import errno
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from devhook.host import Host
 from devhook.linux.child import find_program, run_program
 from devhook.model import Json
-from devhook.model.device import Device
+from devhook.model.device import Device, Node
 
 SLURM_DIRECTORY = "/opt/slurm/bin"
 _TIME_LIMIT = 5
 
 
-def allocated(devices: Sequence[Device], ids: str) -> list[Device] | None:
-    """Slurm numbers a device as its node is numbered. None if the ids do not fit the devices."""
-    by_number = {str(device.nodes[0].minor): device for device in devices if device.nodes}
-    wanted = ids.split(",")
-    # It numbers the parts of a divided device in an order of its own.
-    if any(device.part_of for device in devices) or not all(each in by_number for each in wanted):
-        return None
-    return [by_number[each] for each in wanted]
+def readings(
+    host: Host, devices: Sequence[Device], gres: str, ids: str, env: Mapping[str, str]
+) -> list[set[Device]]:
+    """Each set of devices that the ids may mean. There is none if they do not fit the devices."""
+    # Slurm numbers the parts of a divided device in an order of its own.
+    if not ids or any(device.part_of for device in devices):
+        return []
+    from devhook.families.gres import read_resource
+
+    try:
+        resource = read_resource(host, gres, env)
+    except OSError:
+        return []
+    by_path = {device.nodes[0].path: device for device in devices if device.nodes}
+    numberings = [{str(n): by_path[file] for n, file in enumerate(resource.files) if file in by_path}]
+    if resource.is_detected or not resource.files:
+        # By its version, Slurm counts what it has found in the order of the bus or of the nodes' numbers.
+        numberings.append({str(n): device for n, device in enumerate(by_path.values())})
+        numberings.append({str(device.nodes[0].minor): device for device in by_path.values()})
+    wanted = set(ids.split(","))
+    return [{numbering[each] for each in wanted} for numbering in numberings if wanted <= numbering.keys()]
 
 
-def ask_controller(env: Mapping[str, str], gres: str) -> Json:
-    """The job's ids of a resource on each group of its nodes. With no answer, there are no groups."""
+def confined(host: Host, devices: Sequence[Device], gres: str, env: Mapping[str, str]) -> list[Device]:
+    """Less those that gres.conf leaves out, which open in every job and count in none."""
+    from devhook.families.gres import read_resource
+
+    files: list[str] = []
+    with suppress(OSError):  # Reading ids fails on the same error, which then draws a warning.
+        files = read_resource(host, gres, env).files
+    return [device for device in devices if device.nodes and device.nodes[0].path in files] or list(devices)
+
+
+def jobs_readings(
+    host: Host, devices: Sequence[Device], gres: str, env: Mapping[str, str]
+) -> list[set[Device]]:
+    """The same for all that the job has on this node, its other steps' devices included."""
+    ids = host.ask("slurm_job", lambda: _ask_controller(env)).get(gres, "")
+    return readings(host, devices, gres, ids, env)
+
+
+def _ask_controller(env: Mapping[str, str]) -> Json:
     job, output = env.get("SLURM_JOB_ID", ""), ""
     if job.isdecimal():
         program = find_program("scontrol") or f"{SLURM_DIRECTORY}/scontrol"
         settings = {name: env[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in env}
         with suppress(OSError):
             output = run_program([program, "-d", "show", "job", job], _TIME_LIMIT, settings)[1]
-    lines = (line for line in output.splitlines() if line.lstrip().startswith("Nodes="))
-    groups = (",".join(re.findall(rf"\b{gres}(?::[^,(]*)?\(IDX:([\d,-]+)\)", line)) for line in lines)
-    return {"groups": [_spelled_out(group) for group in groups if group]}
+    return ids_on_node(output, job, env.get("SLURMD_NODENAME", ""))
 
 
-def _spelled_out(ranges: str) -> str:
-    ends = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", ranges)
-    return ",".join(
-        str(number) for first, last in ends for number in range(int(first), int(last or first) + 1)
-    )
+def ids_on_node(shown: str, job: str, node: str) -> Json:
+    """By resource, from what scontrol shows. Asked for the last job of an array, it shows them all."""
+    from devhook.model.hostlist import has_name, spelled_out
+
+    own = next((part for part in re.split(r"(?m)^JobId=", shown) if part.startswith(f"{job} ")), "")
+    found: dict[str, list[str]] = {}
+    for nodes, rest in re.findall(r"(?m)^\s*Nodes=(\S+)(.*)", own):
+        for gres, ids in re.findall(r"(\w+)[^,(=]*\(IDX:([\d,-]+)\)", rest) if has_name(nodes, node) else ():
+            found.setdefault(gres, []).extend(spelled_out(f"[{ids}]"))
+    return {gres: ",".join(ids) for gres, ids in found.items()}
+
+
+def of_another_task(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Only a cgroup differs between tasks. A node that is closed to the user stays so."""
+    return tuple(n._replace(denial=0, of_another_task=True) if n.denial == errno.EPERM else n for n in nodes)

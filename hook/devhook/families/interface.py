@@ -81,6 +81,8 @@ class Family(NamedTuple):
     cdi_variable: str = ""
     # The variable that tells a Slurm prolog which of its devices the job has.
     job_variable: str = ""
+    # Its name in Slurm's gres.conf.
+    gres: str = ""
     # Programs that give its devices as OCI hooks, with rules that must outlast devhook's own.
     oci_hooks: tuple[str, ...] = ()
     # Hooks of enroot's own that give the same devices, and those of them that `devhook install` turns off.

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from devhook.errors import REFUSE, Finding
 from devhook.families import FAMILIES, all_checks, family_named
-from devhook.families.allocation import allocated
+from devhook.families.allocation import readings
+from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.model.checks import EXPECT, HOST, LINK_DEGRADED, UNREADABLE
 from devhook.model.device import Device
@@ -28,7 +29,7 @@ def examine(inventory: Inventory, policy: Policy, with_expect: bool, job: Mappin
     survey = survey_host(inventory, policy, only=families)
     found = [each for each in host_findings(inventory, survey, policy) if each.level == REFUSE]
     if job is not None:
-        subjects = {HOST, *_jobs_subjects(survey, job)}
+        subjects = {HOST, *_jobs_subjects(inventory.host, survey, job)}
         found = [each for each in found if each.subject in subjects]
     draining = {check.id for check in all_checks() if check.drains}
 
@@ -49,12 +50,13 @@ def _beyond_doubt(survey: Survey, doubts: list[Finding]) -> set[str]:
     return {subject for subjects in by_family if subjects.isdisjoint(doubted) for subject in subjects}
 
 
-def _jobs_subjects(survey: Survey, job: Mapping[str, str]) -> set[str]:
+def _jobs_subjects(host: Host, survey: Survey, job: Mapping[str, str]) -> set[str]:
     subjects = set()
     for grant in survey.grants:
-        ids = job.get(family_named(grant.family).job_variable, "")
+        family = family_named(grant.family)
+        found = readings(host, grant.scan.devices, family.gres, job.get(family.job_variable, ""), job)
         # Adapters that are no GRES are every job's. Once an allocated device has gone, ids tell nothing.
-        subjects |= _subjects(grant, allocated(grant.scan.devices, ids) or grant.held)
+        subjects |= _subjects(grant, set().union(*found) or grant.held)
     return subjects
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from devhook.families.reports import Reports
 
 VARIABLE = "NVIDIA_VISIBLE_DEVICES"
+GRES = "gpu"
 STEP_VARIABLE = "SLURM_STEP_GPUS"
 ENROOT_HOOK = "98-nvidia.sh"
 # Where the GPU Operator and GKE put the driver, if it is not among the host's own files.
@@ -66,6 +67,7 @@ NVIDIA = Family(
     },
     expect=("nvidia",),
     checks=(CUDA_VERSION, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
+    gres=GRES,
     job_variable="SLURM_JOB_GPUS",
     spell=_spell,
     # The third is how containerd's --gpus calls it.

@@ -8,11 +8,12 @@ import errno
 from collections.abc import Mapping
 
 from devhook.errors import Finding
-from devhook.families.allocation import allocated, ask_controller
-from devhook.families.nvidia import STEP_VARIABLE
+from devhook.families.allocation import confined, jobs_readings, of_another_task, readings
+from devhook.families.nvidia import GRES, STEP_VARIABLE
 from devhook.families.nvidia.gpus import Gpu, as_devices
 from devhook.host import Host
 from devhook.model.checks import STEP_ALLOCATION
+from devhook.model.device import Device
 
 _BINDINGS = ("SLURMD_TRES_BIND", "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND")
 
@@ -23,7 +24,7 @@ def for_whole_step(
     """With the other tasks' GPUs as the container's own."""
     denied = {gpu.bdf for gpu in gpus if gpu.nodes and gpu.nodes[0].denial == errno.EPERM}
     ours = {gpu.bdf for gpu in gpus if not gpu.foreign}
-    if not (ours and denied):
+    if not ours or not (denied or any(gpu.instances for gpu in gpus)):
         return gpus, ()
     if not (steps := _steps_gpus(host, gpus, ours, env)):
         text = "Slurm does not say which GPUs its other tasks have, so the container is planned for one task"
@@ -37,29 +38,34 @@ def for_whole_step(
 def _steps_gpus(host: Host, gpus: list[Gpu], ours: set[str], env: Mapping[str, str]) -> set[str]:
     """Empty if they are not known. Where tasks are bound, SLURM_STEP_GPUS may have only the first task's."""
     devices = as_devices(gpus)
+    # Slurm counts a divided GPU's instances.
+    units = [device for device in devices if device.part_of or not device.facts.instances]
+    is_bound = env.get("SLURM_NTASKS") != "1" and any(env.get(name) for name in _BINDINGS)
+    if is_bound and len(ours) > 1 and len(units) == len(devices):
+        units = confined(host, units, GRES, env)
+        ours = ours.intersection(device.bdf for device in units) or ours
+    own_count = sum(not device.foreign for device in units)
 
-    def with_ours(ids: str) -> set[str]:
-        bdfs = {device.bdf for device in allocated(devices, ids) or ()}
-        return bdfs if ours <= bdfs else set()
+    def with_ours(found: list[set[Device]], count: int) -> set[str]:
+        """Where Slurm's ids can be read in two ways, both: a GPU too many opens in no task."""
+        bdfs = ({device.bdf for device in reading} for reading in found if len(reading) >= count)
+        return {bdf for reading in bdfs if ours <= reading for bdf in reading}
 
-    listed, written = with_ours(env.get(STEP_VARIABLE, "")), env.get("SLURM_GPUS_ON_NODE", "")
+    def listed(count: int) -> set[str]:
+        return with_ours(readings(host, devices, GRES, env.get(STEP_VARIABLE, ""), env), count)
+
+    written = env.get("SLURM_GPUS_ON_NODE", "")
     if not (written.isdecimal() and len(written) < 5):
-        is_bound = env.get("SLURM_NTASKS") != "1" and any(env.get(name) for name in _BINDINGS)
-        return listed or (set() if is_bound else ours)
-    if (count := int(written)) <= len(ours):
+        return listed(0) or (set() if is_bound and own_count < len(units) else ours)
+    if (count := int(written)) <= own_count:
         return ours
-    if count == len(listed):
-        return listed
     if any(gpu.instances for gpu in gpus):
         return set()
-    if count == len(gpus):
-        return {gpu.bdf for gpu in gpus}
-    # Only a part of a node needs a question to the controller. Its answer has the job's other steps too.
-    groups = host.ask("slurm_job", lambda: ask_controller(env, "gpu")).get("groups", ())
-    return {bdf for ids in groups if len(found := with_ours(ids)) >= count for bdf in found}
+    if count == len(units):
+        return {device.bdf for device in units}
+    # Only a part of a node needs a question to the controller.
+    return listed(count) or with_ours(jobs_readings(host, devices, GRES, env), count)
 
 
 def _of_another_task(gpu: Gpu) -> Gpu:
-    return gpu._replace(
-        foreign=None, nodes=tuple(node._replace(denial=0, of_another_task=True) for node in gpu.nodes)
-    )
+    return gpu._replace(foreign=None, nodes=of_another_task(gpu.nodes))

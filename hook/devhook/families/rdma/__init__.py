@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 MELLANOX_VARIABLE, RDMA_VARIABLE = "MELLANOX_VISIBLE_DEVICES", "RDMA_VISIBLE_DEVICES"
 NODES = "/dev/infiniband"
 STOCK_HOOK = "99-mellanox.sh"
+GRES = "nic"
 
 PORT_DOWN = Check("port-down", NODE, drains=True)
 ADDRESSING = Check("addressing", NODE)

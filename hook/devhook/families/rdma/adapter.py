@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from devhook.errors import Finding
 from devhook.model.device import Device
 
 CLASS, VERBS, MAD = "/sys/class/infiniband", "/sys/class/infiniband_verbs", "/sys/class/infiniband_mad"
@@ -59,6 +60,9 @@ class RdmaHost(NamedTuple):
     topology: Mapping[str, tuple[list[str], int | None]]
     # For `doctor`: the Mellanox RDMA modules that idle functions need, and that are not loaded.
     unloaded_modules: tuple[str, ...] = ()
+    # The names of a step's adapters, if Slurm has parted them among its tasks; or why that is not known.
+    bound_to_tasks: frozenset[str] = frozenset()
+    about_step: tuple[Finding, ...] = ()
 
 
 def adapter_of(device: Device) -> Adapter:

@@ -27,6 +27,9 @@ def nearest_adapters(
     if not offered:
         remedy = way_to_adapters(terms) if terms.target.under_slurm else "devhook list"
         return [], [BAD_REQUEST.finding(subject, "there is no adapter to choose from", remedy)]
+    # Slurm has chosen for each task, which could open no other.
+    if bound := [device for device in offered if device.name in scan.facts.bound_to_tasks]:
+        return bound, []
     # The admin's topology file and the job's own variable each say which adapters are for jobs.
     meant = _prefer(offered, lambda device: pci.card(device.bdf) in topology)
     meant = _prefer(meant, lambda device: not device.nodes or nccl_uses(terms, device.name))

@@ -29,7 +29,7 @@ def _choose(selection: Selection, scan: Scan, terms: Terms, peers: Peers) -> Cho
     if choice.mode == VERIFY:
         return choice
     implied = [device for device in choice.implied if not adapter_of(device).manages_nvlink]
-    findings = list(choice.findings)
+    findings = [*choice.findings, *scan.facts.about_step]
     if selection.auto and not selection.all:
         from devhook.families.rdma.auto import nearest_adapters
 

@@ -31,7 +31,8 @@ def read(host: Host, terms: Terms) -> Scan:
     takes_any = auto or everything or terms.purpose != START
     # Whether the container can have an adapter that its request does not name.
     given_any = any(path.startswith(NODES) for path in target.given.paths)
-    has_others = given_any or target.given.whole_dev or target.pinned or not terms.may_inject
+    in_step = target.under_slurm and "SLURM_STEP_NICS" in terms.env
+    has_others = given_any or target.given.whole_dev or target.pinned or in_step or not terms.may_inject
     named = None if takes_any or has_others else {key for selection in selections for key in selection.keys}
     devices = read_adapters(host, mad, view, named)
     idle = (
@@ -52,7 +53,7 @@ def read(host: Host, terms: Terms) -> Scan:
 
         topology = read_topology(host, terms.settings["topology_file"])
     unloaded = _unloaded_modules(host, devices, idle) if terms.surveying else ()
-    return Scan(
+    scan = Scan(
         tuple(devices),
         tuple(idle),
         shared=(manager,),
@@ -60,6 +61,11 @@ def read(host: Host, terms: Terms) -> Scan:
         needs=(ACCELERATOR,) if auto else (),
         provisional=exclusive and view is None,
     )
+    if in_step and any(device.foreign for device in devices):
+        from devhook.families.rdma.step import for_whole_step
+
+        return for_whole_step(host, scan, terms.env)
+    return scan
 
 
 def connection_manager(host: Host) -> Node:

@@ -113,11 +113,11 @@ def _is_for_this_host(settings: Json) -> bool:
     patterns = settings.get("hosts")
     if not (patterns and isinstance(patterns, list) and all(isinstance(each, str) for each in patterns)):
         return True
-    from fnmatch import fnmatchcase
+    from devhook.model.hostlist import has_name
 
     name = os.uname().nodename.lower()
     return any(
-        fnmatchcase(each, pattern.lower()) for pattern in patterns for each in (name, name.partition(".")[0])
+        has_name(pattern.lower(), each) for pattern in patterns for each in (name, name.partition(".")[0])
     )
 
 

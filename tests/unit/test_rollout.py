@@ -44,6 +44,19 @@ def test_files_are_merged_in_name_order_key_by_key(etc, tmp_path):
     assert [policy.expect[key] for key in ("mellanox", "nvidia", "rdma")] == [8, 4, 1]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "applies"),
+    [
+        *((each, True) for each in ("gpu[01-16]", "cpu1,gpu[03,07]", "g*[05-08].example", "gpu0[579]")),
+        *((each, False) for each in ("gpu[08-16]", "gpu[1-16]", "gpu0[10-17]", "cpu[01-16]")),
+    ],
+)
+def test_hosts_may_be_written_as_slurm_writes_them(etc, pattern, applies):
+    etc(gpu=f'hosts = ["{pattern}"]\ndeny = ["mlx5_1"]')
+
+    assert bool(load_policy().deny) == applies
+
+
 @pytest.mark.parametrize("text", ["broken", "expect.nvidia = true", 'hosts = "gpu*"', "expect = 1"])
 def test_error_names_its_file(etc, text):
     etc(main="enforce = true", bad=text)

@@ -154,3 +154,11 @@ def test_default_by_itself_only_warns(value):
 
     assert plan_for(host, policy, nvidia="0").warnings and not plan_for(host, policy, nvidia="0").problems
     assert refused(plan_for(host, default("none"), mellanox="0"))
+
+
+def test_default_gives_the_gpus_that_enroots_own_hook_was_not_asked_for():
+    target = {"under_enroot": True, "earlier_hooks": frozenset(["98-nvidia.sh"])}
+
+    plan = plan_for(gpu_node(), {"defaults": {"NVIDIA_VISIBLE_DEVICES": "0"}}, target=target)
+
+    assert "nvidia0" in given(plan) and plan.files

@@ -55,7 +55,7 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
         findings += missing_gpus(scan, terms) if selection.all else ()
     else:
         # A CUDA image's `all` stands for every GPU only where something will act on it.
-        if held or not (toolkit_serves(target) or target.given.whole_dev):
+        if held or not (toolkit_serves(terms) or target.given.whole_dev):
             anchors = choice.named or held
         choice = choice._replace(scope=scan.devices, implied=choice.implied if facts.mode == DEFER else ())
     if facts.mode == DEFER:
@@ -139,7 +139,7 @@ def expected_gpus(grant: Grant) -> Iterator[Finding]:
     """Where the toolkit acts on `all`, a GPU that has gone is missed as much as where devhook does."""
     target, choice = grant.terms.target, grant.choice
     if choice.mode in (VERIFY, DEFER) and any(selection.all for selection in choice.selections):
-        if toolkit_serves(target) and not target.in_pod:
+        if toolkit_serves(grant.terms) and not target.in_pod:
             yield from missing_gpus(grant.scan, grant.terms)
         elif grant.held and not target.has_every_device:
             yield from missing_gpus(grant.scan, grant.terms, WARN)

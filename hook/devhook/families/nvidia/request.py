@@ -33,8 +33,10 @@ class Wishes(NamedTuple):
     findings: tuple[Finding, ...]
 
 
-def toolkit_serves(target: Target) -> bool:
-    hooks = target.earlier_hooks | target.later_hooks
+def toolkit_serves(terms: Terms) -> bool:
+    hooks = terms.target.earlier_hooks | terms.target.later_hooks
+    if terms.by_default:
+        hooks -= {ENROOT_HOOK}  # It acts only on the variable, and knows nothing of the policy.
     return not (hooks.isdisjoint(_HOOKS) and hooks.isdisjoint(_CDI_HOOKS))
 
 
@@ -46,7 +48,7 @@ def gpu_mode(terms: Terms) -> str:
         return INJECT
     if not terms.selections:
         return OBSERVE
-    alone = setting == "auto" and not target.in_pod and not toolkit_serves(target)
+    alone = setting == "auto" and not target.in_pod and not toolkit_serves(terms)
     if alone or (setting == "inject" and terms.may_inject):
         return INJECT
     return VERIFY if target.later_hooks.isdisjoint(_HOOKS) else DEFER

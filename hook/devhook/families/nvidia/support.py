@@ -33,7 +33,7 @@ def read_support(nodes: Nodes, terms: Terms, wishes: Wishes, mode: str) -> Edits
     for role in wishes.mig_roles:
         found.append((f"NVIDIA_MIG_{role.upper()}_DEVICES", nodes.capability(f"mig/{role}")))
     files = Edits()
-    by_toolkit = terms.settings["mode"] == "auto" and toolkit_serves(terms.target)
+    by_toolkit = terms.settings["mode"] == "auto" and toolkit_serves(terms)
     if terms.settings["libraries"] and terms.settings["mode"] != "verify" and not by_toolkit:
         files = read_files(find_driver(nodes.host, terms.settings["driver_root"]), wishes)
     video = _video_nodes(nodes, terms, wishes)

@@ -122,3 +122,20 @@ def test_crash_drains_nothing(cluster, crash):
         node.run("umount", program, check=True)
 
     assert in_service(cluster, node)
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_prolog_makes_a_node_that_the_job_could_not_or_else_drains(cluster, works):
+    node, uvm = cluster.nodes[0], "/dev/nvidia-uvm"
+    request = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute"}
+    maker = f'#!/bin/sh\n[ "$(id -u)" = 0 ] && {str(works).lower()} && cp -a /dev/.kept {uvm}\n'
+    node.write("/usr/bin/nvidia-modprobe", maker, 0o755)
+    try:
+        with node.without(uvm):
+            job = cluster.sbatch("--gpus=1", step=cluster.pyxis.srun(), **request)
+            ran_on, output = cluster.finish(job)
+    finally:
+        node.path("/usr/bin/nvidia-modprobe").unlink()
+
+    assert "nvidia-uvm opens" in output and (ran_on is node) == works
+    assert in_service(cluster, node) if works else "nvidia-uvm" in drained(cluster, node)

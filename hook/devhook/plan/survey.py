@@ -48,11 +48,15 @@ class Survey(NamedTuple):
 
 
 def survey_host(
-    inventory: Inventory, policy: Policy, purpose: str = SURVEY, only: Collection[str] = ()
+    inventory: Inventory,
+    policy: Policy,
+    purpose: str = SURVEY,
+    only: Collection[str] = (),
+    has_waited: bool = False,
 ) -> Survey:
     """`only` names the families to judge, if not all of them."""
     # Whom a node's mode lets in is a matter between it and one container.
-    facts = inventory.read(Request({}), policy, Target(any_user=True), purpose, only)
+    facts = inventory.read(Request({}), policy, Target(any_user=True, has_waited=has_waited), purpose, only)
     survey = Survey([], [], [scan.failure for _, scan in facts.values() if scan.failure], peers_of(facts))
     for name, devices in every_device(facts).items():
         family, (terms, scan) = family_named(name), facts[name]

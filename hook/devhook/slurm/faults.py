@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from devhook.container.waiting import await_nodes
 from devhook.errors import REFUSE, Finding
 from devhook.families import FAMILIES, all_checks, family_named
 from devhook.families.allocation import readings
@@ -27,6 +28,10 @@ def examine(inventory: Inventory, policy: Policy, with_expect: bool, job: Mappin
     """With a job's variables, only of the devices that it was allocated."""
     families = [f.name for f in FAMILIES if job is None or f.role == ADAPTER or job.get(f.job_variable)]
     survey = survey_host(inventory, policy, only=families)
+    if absent := [node for each in survey.verdicts if each.in_service for node in each.grant.absent]:
+        # A job has no privilege to make the nodes that are made on demand, so it is done for it here.
+        await_nodes(absent)
+        survey = survey_host(inventory, policy, only=families, has_waited=True)
     found = [each for each in host_findings(inventory, survey, policy) if each.level == REFUSE]
     if job is not None:
         subjects = {HOST, *_jobs_subjects(inventory.host, survey, job)}

@@ -112,12 +112,13 @@ def test_report_only_drains_nothing(cluster):
     assert in_service(cluster, node)
 
 
-@pytest.mark.parametrize("crash", ["kill -SEGV $$", "exit 127"])
+@pytest.mark.parametrize("crash", ["kill -SEGV $$", "exit 127", "echo Traceback >&2; exit 1"])
 def test_crash_drains_nothing(cluster, crash):
     node, program = cluster.nodes[0], "/usr/lib/devhook/devhook"
     node.run("mount", "--bind", node.write("/srv/crash", f"#!/bin/sh\n{crash}\n", 0o755), program, check=True)
     try:
         assert cluster.submit("srun", "-w", node.name, "true").returncode == 0
+        assert node.run("/usr/libexec/devhook/slurm-health", "--no-drain").returncode == 0
     finally:
         node.run("umount", program, check=True)
 
@@ -139,3 +140,12 @@ def test_prolog_makes_a_node_that_the_job_could_not_or_else_drains(cluster, work
 
     assert "nvidia-uvm opens" in output and (ran_on is node) == works
     assert in_service(cluster, node) if works else "nvidia-uvm" in drained(cluster, node)
+
+
+def test_line_for_node_health_check_only_says_the_fault(cluster):
+    node = cluster.nodes[0]
+
+    with node.without(UVERBS):
+        done = node.run("/usr/libexec/devhook/slurm-health", "--no-drain")
+
+    assert done.returncode == 1 and "uverbs1" in done.stdout and in_service(cluster, node)

@@ -12,17 +12,19 @@ from devhook.report import journal
 from devhook.slurm import control
 from devhook.slurm.faults import examine
 
-# Slurm kills a health check after 60 seconds, and scontrol needs some of them.
-_TIME_LIMIT = 35
+# Node Health Check drains a node whose checks take 30 seconds.
+_TIME_LIMIT = 25
 _MAX_REASON = 200
 
 
 def run(options: Namespace) -> int:
     try:
-        reason, mended = run_in_child(lambda: _judge(options), _TIME_LIMIT)
+        reason, mended, warnings = run_in_child(lambda: _judge(options), _TIME_LIMIT)
     except OSError as error:
         _log("warning", f"devhook: slurm {options.role} does nothing: {explain(error)}")
         return DONE
+    for warning in warnings:
+        _log("warning", warning)
     if reason:
         print(reason)
         journal.send("error", reason, _context())
@@ -36,27 +38,28 @@ def run(options: Namespace) -> int:
     return REFUSED if reason else DONE
 
 
-def _judge(options: Namespace) -> tuple[str, tuple[str, ...]]:
-    """The reason to drain, and how those reasons start that are known to hold no longer."""
+def _judge(options: Namespace) -> tuple[str, tuple[str, ...], list[str]]:
+    """The reason to drain, how those reasons start that are known to hold no longer, and what to log."""
+    # Stuck in a driver, this process outlives its time limit, and the caller waits for these to close.
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
         policy = load_policy()
     except BadInput as error:
         raise OSError(0, str(error)) from None
     job = os.environ if options.role == "prolog" else None
     faults, doubts, beyond_doubt = examine(Inventory(Host()), policy, options.expect, job)
-    for doubt in doubts:
-        _log("warning", f"devhook: warning: {doubt.sentence()}")
+    warnings = [f"devhook: warning: {doubt.sentence()}" for doubt in doubts]
     if not faults:
         mended = tuple(f"{control.MARK}{each}: " for each in beyond_doubt) if doubts else (control.MARK,)
-        return "", mended if policy.enforce else ()
+        return "", mended if policy.enforce else (), warnings
     more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
     # scontrol treats quotes as its own.
     said = printable(f"{control.MARK}{faults[0].subject}: {faults[0].text}").replace('"', "'")
     reason = shorten(said, _MAX_REASON) + more
     if policy.enforce:
-        return reason, ()
-    _log("warning", f"{reason}, which would drain the node but for enforce = false")
-    return "", ()
+        return reason, (), warnings
+    return "", (), [*warnings, f"{reason}, which would drain the node but for enforce = false"]
 
 
 def _context() -> dict[str, str]:

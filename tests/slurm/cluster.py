@@ -33,6 +33,7 @@ GresTypes=gpu,nic
 MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
+RebootProgram=/bin/true
 Prolog=/usr/libexec/devhook/slurm-prolog
 HealthCheckProgram=/etc/slurm/health
 HealthCheckInterval=2

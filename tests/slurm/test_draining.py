@@ -149,3 +149,18 @@ def test_line_for_node_health_check_only_says_the_fault(cluster):
         done = node.run("/usr/libexec/devhook/slurm-health", "--no-drain")
 
     assert done.returncode == 1 and "uverbs1" in done.stdout and in_service(cluster, node)
+
+
+def test_admins_request_for_a_reboot_is_not_cancelled(cluster):
+    node = cluster.nodes[0]
+    job = cluster.sbatch("-w", node.name, step=["sleep", "600"])
+    eventually(node.path(f"{node.scratch}/{job}.out").exists, "the job that holds up the reboot")
+    with node.without(UVERBS):
+        node.await_health_check()
+    cluster.slurm("scontrol", "reboot", "ASAP", node.name)
+    try:
+        node.await_health_check()
+
+        assert "+REBOOT" in cluster.slurm("scontrol", "show", "node", node.name)
+    finally:
+        cluster.slurm("scontrol", "cancel_reboot", node.name)

@@ -55,7 +55,9 @@ def drain(reason: str) -> None:
 def resume(mended: tuple[str, ...]) -> bool:
     """Only if the reason starts with one of these."""
     state = _state()
-    if is_ours := state.reason.startswith(mended) and "DRAIN" in state.flags and "DOWN" not in state.flags:
+    # An admin's request for a reboot keeps our reason, and resuming would cancel it.
+    is_held = any(flag.startswith(("DOWN", "REBOOT")) for flag in state.flags)
+    if is_ours := state.reason.startswith(mended) and "DRAIN" in state.flags and not is_held:
         _run("scontrol", "update", f"nodename={_node_name()}", "state=resume")
     return is_ours
 

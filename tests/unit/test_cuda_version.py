@@ -69,6 +69,15 @@ def test_level(env, levels):
     assert [level for level, _ in findings(plan)] == levels
 
 
+def test_ways_out_are_only_those_that_can_help():
+    geforce = host_with("NVIDIA GeForce RTX 4090", "10de:2684")
+    (too_new,) = plan_for(geforce, nvidia="0", NVIDIA_REQUIRE_CUDA="cuda>=13.0").warnings
+    (other_gpu,) = plan_for(host_with(), nvidia="0", NVIDIA_REQUIRE_ARCH="arch>=8.0").warnings
+
+    assert "older CUDA" in too_new and "cuda-compat" not in too_new
+    assert "another kind of GPU" in other_gpu and "driver" not in other_gpu
+
+
 def test_brand_comes_from_the_model():
     env = {"nvidia": "0", "NVIDIA_REQUIRE_CUDA": "cuda>=13 brand=nvidia,driver>=550,driver<551"}
 

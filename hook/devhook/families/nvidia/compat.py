@@ -27,6 +27,10 @@ class Compat(NamedTuple):
     why_not: str = ""
 
 
+def is_for_consumers(model: str) -> bool:
+    return brands_of(model)[1] <= _CONSUMER_BRANDS
+
+
 def read_compat(image: Image, grant: Grant) -> Compat:
     why_not = ""
     with suppress(TooMuchWork):
@@ -55,7 +59,7 @@ def _read_directory(image: Image, directory: str, grant: Grant) -> Compat:
         return Compat(why_not=f"its compat libraries do not support driver {driver[0]}")
     for gpu in (device.facts for device in grant.held if device.facts):
         numbers = brands_of(gpu.model)[1]
-        if numbers <= _CONSUMER_BRANDS or numbers.isdisjoint(note.get("device", numbers)):
+        if is_for_consumers(gpu.model) or numbers.isdisjoint(note.get("device", numbers)):
             return Compat(why_not=f"its compat libraries do not work on a {gpu.model}")
     files = [
         HostFile(f"{directory}/{each}", (each,), in_image=True)

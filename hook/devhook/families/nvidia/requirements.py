@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from devhook.errors import NOTE, Finding, shorten
 from devhook.families.nvidia import CUDA_VERSION
-from devhook.families.nvidia.compat import Compat
+from devhook.families.nvidia.compat import Compat, is_for_consumers
 from devhook.families.nvidia.versions import Version, architecture_of, brands_of, cuda_of, parse_version
 from devhook.model.grant import Grant, Terms
 
@@ -99,17 +99,25 @@ def cuda_version(grant: Grant) -> Iterator[Finding]:
         elif compat.why_not:
             has += f", and {compat.why_not}"
         model = gpus[platforms.index(unmet[0])].model
-        text = f"the image needs {shorten(requirement.split()[0], 60)}, but on this {model}, {has}"
+        needs = f"the image needs {shorten(requirement.split()[0], 60)}"
+        text = f"{needs}, but on this {model}, {has}"
         same_major = (cuda[0], 999) if cuda and cuda[0] >= _FIRST_WITH_MINOR_COMPATIBILITY else cuda
         if all(holds(requirement, platform._replace(cuda=same_major)) for platform in unmet):
             yield CUDA_VERSION.finding(
                 variable, f"{text}, which works for all but new features and PTX", level=NOTE
             )
+        elif any(holds(requirement, platform._replace(cuda=(), driver=())) for platform in unmet):
+            yield CUDA_VERSION.finding(variable, text, _ways_out(compat, model))
         else:
-            remedy = (
-                "use an image with an older CUDA, add cuda-compat to this one, or have the driver upgraded"
-            )
-            yield CUDA_VERSION.finding(variable, text, remedy)
+            # No driver would do.
+            text = f"{needs}, which this {model} does not meet"
+            yield CUDA_VERSION.finding(variable, text, "use another kind of GPU, or an image for this one")
+
+
+def _ways_out(compat: Compat, model: str) -> str:
+    may_help = not (compat.files or compat.why_not or is_for_consumers(model))
+    add_compat = "add cuda-compat to this one, " if may_help else ""
+    return f"use an image with an older CUDA, {add_compat}or have the driver upgraded"
 
 
 def _written(version: Version) -> str:

@@ -117,6 +117,18 @@ def test_brand_clause_does_not_excuse_an_image_that_has_no_compat_libraries(mach
 
 
 @every_route
+def test_compat_libraries_that_nothing_puts_in_force_meet_no_requirement(machine, route):
+    machine.set_policy('nvidia.libraries = false\n[checks]\ncuda-version = "refuse"\n')
+    job = Job(machine, route)
+    job.add_compat()
+
+    assert f"does not look in {COMPAT}" in job.run("true", NVIDIA_REQUIRE_CUDA=NEEDS_13).stderr
+    assert said(job.run("driver-program cuda", NVIDIA_REQUIRE_CUDA=NEEDS_13, LD_LIBRARY_PATH=COMPAT)) == [
+        COMPAT_CUDA
+    ]
+
+
+@every_route
 def test_image_whose_requirement_holds_draws_no_warning(machine, route):
     machine.set_policy('[checks]\ncuda-version = "refuse"\ndriver-files = "refuse"\n')
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from devhook.errors import WARN
 from devhook.families.nvidia.capabilities import LIBRARIES
+from devhook.families.nvidia.request import toolkit_serves
 from devhook.families.nvidia.versions import Version, brands_of, cuda_of, parse_version
 from devhook.linux.image import Image, TooMuchWork
 from devhook.model import Json
@@ -37,10 +38,17 @@ def read_compat(image: Image, grant: Grant) -> Compat:
         loaders = image.library("libcuda.so.1").rpartition("/")[0]
         for directory in dict.fromkeys(filter(None, (*_DIRECTORIES, loaders))):
             compat = _read_directory(image, directory, grant)
-            if compat.files:
+            if compat.files and (directory == loaders or _is_put_in_force(directory, grant)):
                 return compat
+            if compat.files:
+                compat = Compat(why_not=f"its loader does not look in {directory}")
             why_not = why_not or compat.why_not
     return Compat(why_not=why_not)
+
+
+def _is_put_in_force(directory: str, grant: Grant) -> bool:
+    """By devhook, by the toolkit, or by a framework image's own entry point."""
+    return bool(grant.files) or toolkit_serves(grant.terms) or directory.endswith("/lib.real")
 
 
 def _read_directory(image: Image, directory: str, grant: Grant) -> Compat:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.cases import FIFTH, FIFTH_NODES, QUIET_POLICY
+from tests.support.enroot import Enroot
 from tests.support.machine import PROGRAM
 from tests.support.oci import Bundle, shown, usable
 from tests.support.routes import Job, warned, warnings
@@ -77,3 +78,12 @@ def test_report_only_withholds_what_policy_denies(machine, wrapped):
     done = (bundle.through_wrapper() if wrapped else bundle).run()
 
     assert "withheld" in warned(done) and usable(done) <= {"rdma_cm"}
+
+
+@pytest.mark.parametrize("directory", ["/etc/devhook", "/etc/devhook/policy.d"])
+def test_doctor_finds_an_empty_policy_directory_that_stops_every_job(machine, directory):
+    enroot = Enroot(machine)
+    machine.run("mkdir", "-p", "-m", "700", directory, check=True)
+
+    assert enroot.start(**FIFTH).returncode != 0
+    assert "users cannot read" in machine.devhook("doctor", "--engine=enroot").stdout

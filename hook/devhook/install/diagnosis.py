@@ -89,11 +89,14 @@ def guard_in_use(engine: str) -> str:
 
 
 def is_policy_closed() -> bool:
-    paths = policy_files() if is_host_root() else []
-    # A listing too, since the names of the files are not known to users in any other way.
+    if not is_host_root():
+        return False
+    # A closed directory stops users even if it is empty, since they cannot tell that it is.
+    top, drop_ins = os.path.dirname(POLICY_PATH), f"{POLICY_PATH.removesuffix('.toml')}.d"
     probes = (
-        ["/bin/cat", *paths],
-        ["/bin/ls", *{os.path.dirname(path) for path in paths if path != POLICY_PATH}],
+        ["/bin/cat", *policy_files()],
+        ["/bin/ls", "-d", f"{top}/."] if os.path.isdir(top) else [],
+        ["/bin/ls", drop_ins] if os.path.isdir(drop_ins) else [],
     )
     return any(argv[1:] and not _succeeds(argv, True)[0] for argv in probes)
 

@@ -140,6 +140,18 @@ def test_why_finds_a_refusal_by_its_job(cluster, name):
     assert cluster.state(node)[1] == "none"
 
 
+def test_why_finds_a_task_of_an_array_by_the_name_that_squeue_gives_it(cluster):
+    node = cluster.nodes[0]
+
+    job = cluster.sbatch(
+        "--array=3", "-w", node.name, step=cluster.pyxis.srun(), MELLANOX_VISIBLE_DEVICES="9"
+    )
+    eventually(lambda: cluster.job(job, "State") == ["FAILED"], "the job to fail")
+
+    assert "no such device" in node.devhook("why", f"{job}_3", user=USER).stdout
+    assert node.name in cluster.login.devhook("why", f"{job}_3", user=USER).stderr
+
+
 def test_memlock_is_judged_by_the_submitters_limit(cluster):
     step = cluster.pyxis.srun("-w", "node1", script="ulimit -l")
 

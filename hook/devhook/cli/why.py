@@ -35,7 +35,7 @@ def run(options: Namespace) -> int:
             f"devhook: no refusal{which} is recorded, nor a warning; each user's last {KEPT} are kept",
             file=sys.stderr,
         )
-        if re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,10})?", options.id):
+        if re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?(\.[0-9]{1,10})?", options.id):
             nodes = nodes_of_job(options.id.partition(".")[0])
             where = (
                 f"job {options.id} ran on {nodes}"
@@ -55,7 +55,9 @@ def _of(container: str, kind: str) -> list[Json]:
 
 def _job_names(record: Json) -> list[str]:
     job, step = (record["labels"].get(label, "") for label in ("slurm_job", "slurm_step"))
-    return [job, f"{job}.{step}"] if job else []
+    array, task = (record["labels"].get(f"slurm_array_{part}", "") for part in ("job", "task"))
+    names = filter(None, (job, array and f"{array}_{task}"))
+    return [each for name in names for each in (name, f"{name}.{step}")]
 
 
 def _of_last_start(records: list[Json]) -> list[Json]:

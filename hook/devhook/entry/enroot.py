@@ -14,7 +14,13 @@ from devhook.model.target import Given, Target
 from devhook.report.attempt import Attempt
 from devhook.request import Request, parse_env
 
-_LABELS = {"slurm_job": "SLURM_JOB_ID", "slurm_step": "SLURM_STEP_ID", "node": "SLURMD_NODENAME"}
+_LABELS = {
+    "slurm_job": "SLURM_JOB_ID",
+    "slurm_step": "SLURM_STEP_ID",
+    "slurm_array_job": "SLURM_ARRAY_JOB_ID",
+    "slurm_array_task": "SLURM_ARRAY_TASK_ID",
+    "node": "SLURMD_NODENAME",
+}
 _LIBRARY_TREES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64")
 
 

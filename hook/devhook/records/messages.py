@@ -12,7 +12,16 @@ from devhook.linux.files import read_attribute, write_atomically
 from devhook.records import stores
 
 REFUSALS, WARNINGS = "refusals", "warnings"
-LABELS = ("slurm_job", "slurm_step", "user", "node", "namespace", "pod")
+LABELS = (
+    "slurm_job",
+    "slurm_step",
+    "slurm_array_job",
+    "slurm_array_task",
+    "user",
+    "node",
+    "namespace",
+    "pod",
+)
 # Of each kind, for each user.
 KEPT = 256
 

@@ -112,13 +112,55 @@ def test_report_only_drains_nothing(cluster):
     assert in_service(cluster, node)
 
 
-@pytest.mark.parametrize("crash", ["kill -SEGV $$", "exit 127"])
+@pytest.mark.parametrize("crash", ["kill -SEGV $$", "exit 127", "echo Traceback >&2; exit 1"])
 def test_crash_drains_nothing(cluster, crash):
     node, program = cluster.nodes[0], "/usr/lib/devhook/devhook"
     node.run("mount", "--bind", node.write("/srv/crash", f"#!/bin/sh\n{crash}\n", 0o755), program, check=True)
     try:
         assert cluster.submit("srun", "-w", node.name, "true").returncode == 0
+        assert node.run("/usr/libexec/devhook/slurm-health", "--no-drain").returncode == 0
     finally:
         node.run("umount", program, check=True)
 
     assert in_service(cluster, node)
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_prolog_makes_a_node_that_the_job_could_not_or_else_drains(cluster, works):
+    node, uvm = cluster.nodes[0], "/dev/nvidia-uvm"
+    request = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute"}
+    maker = f'#!/bin/sh\n[ "$(id -u)" = 0 ] && {str(works).lower()} && cp -a /dev/.kept {uvm}\n'
+    node.write("/usr/bin/nvidia-modprobe", maker, 0o755)
+    try:
+        with node.without(uvm):
+            job = cluster.sbatch("--gpus=1", step=cluster.pyxis.srun(), **request)
+            ran_on, output = cluster.finish(job)
+    finally:
+        node.path("/usr/bin/nvidia-modprobe").unlink()
+
+    assert "nvidia-uvm opens" in output and (ran_on is node) == works
+    assert in_service(cluster, node) if works else "nvidia-uvm" in drained(cluster, node)
+
+
+def test_line_for_node_health_check_only_says_the_fault(cluster):
+    node = cluster.nodes[0]
+
+    with node.without(UVERBS):
+        done = node.run("/usr/libexec/devhook/slurm-health", "--no-drain")
+
+    assert done.returncode == 1 and "uverbs1" in done.stdout and in_service(cluster, node)
+
+
+def test_admins_request_for_a_reboot_is_not_cancelled(cluster):
+    node = cluster.nodes[0]
+    job = cluster.sbatch("-w", node.name, step=["sleep", "600"])
+    eventually(node.path(f"{node.scratch}/{job}.out").exists, "the job that holds up the reboot")
+    with node.without(UVERBS):
+        node.await_health_check()
+    cluster.slurm("scontrol", "reboot", "ASAP", node.name)
+    try:
+        node.await_health_check()
+
+        assert "+REBOOT" in cluster.slurm("scontrol", "show", "node", node.name)
+    finally:
+        cluster.slurm("scontrol", "cancel_reboot", node.name)

@@ -58,6 +58,15 @@ def test_four_tasks_with_adapters_as_a_gres(gres_cluster, dev):
     assert_each_has_its_gpu_and_adapter(output, [0, 1, 2, 3])
 
 
+@either_dev
+def test_tasks_that_are_each_bound_to_an_adapter(socket_cluster, dev):
+    binding = ("--gres=nic:2", "--accel-bind=n", "--cpu-bind=map_cpu:0,1")
+
+    output = run(socket_cluster, "-n2", *ONE_GPU_EACH, *binding, **AUTO, **dev)
+
+    assert (opened(output, "nvidia"), opened(output, "uverbs")) == ([{0}, {2}], [{0}, {1}])
+
+
 def test_step_whose_adapters_slurm_withholds_is_told_how_to_get_them(gres_cluster):
     done = gres_cluster.submit(*gres_cluster.pyxis.srun("-n2", *ONE_GPU_EACH, "--gres=nic:2"), **AUTO)
 
@@ -129,6 +138,18 @@ def test_why_finds_a_refusal_by_its_job(cluster, name):
     elsewhere = cluster.login.devhook("why", job, user=USER)
     assert node.name in elsewhere.stdout + elsewhere.stderr
     assert cluster.state(node)[1] == "none"
+
+
+def test_why_finds_a_task_of_an_array_by_the_name_that_squeue_gives_it(cluster):
+    node = cluster.nodes[0]
+
+    job = cluster.sbatch(
+        "--array=3", "-w", node.name, step=cluster.pyxis.srun(), MELLANOX_VISIBLE_DEVICES="9"
+    )
+    eventually(lambda: cluster.job(job, "State") == ["FAILED"], "the job to fail")
+
+    assert "no such device" in node.devhook("why", f"{job}_3", user=USER).stdout
+    assert node.name in cluster.login.devhook("why", f"{job}_3", user=USER).stderr
 
 
 def test_memlock_is_judged_by_the_submitters_limit(cluster):

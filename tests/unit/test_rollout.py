@@ -44,6 +44,19 @@ def test_files_are_merged_in_name_order_key_by_key(etc, tmp_path):
     assert [policy.expect[key] for key in ("mellanox", "nvidia", "rdma")] == [8, 4, 1]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "applies"),
+    [
+        *((each, True) for each in ("gpu[01-16]", "cpu1,gpu[03,07]", "g*[05-08].example", "gpu0[579]")),
+        *((each, False) for each in ("gpu[08-16]", "gpu[1-16]", "gpu0[10-17]", "cpu[01-16]")),
+    ],
+)
+def test_hosts_may_be_written_as_slurm_writes_them(etc, pattern, applies):
+    etc(gpu=f'hosts = ["{pattern}"]\ndeny = ["mlx5_1"]')
+
+    assert bool(load_policy().deny) == applies
+
+
 @pytest.mark.parametrize("text", ["broken", "expect.nvidia = true", 'hosts = "gpu*"', "expect = 1"])
 def test_error_names_its_file(etc, text):
     etc(main="enforce = true", bad=text)
@@ -141,3 +154,11 @@ def test_default_by_itself_only_warns(value):
 
     assert plan_for(host, policy, nvidia="0").warnings and not plan_for(host, policy, nvidia="0").problems
     assert refused(plan_for(host, default("none"), mellanox="0"))
+
+
+def test_default_gives_the_gpus_that_enroots_own_hook_was_not_asked_for():
+    target = {"under_enroot": True, "earlier_hooks": frozenset(["98-nvidia.sh"])}
+
+    plan = plan_for(gpu_node(), {"defaults": {"NVIDIA_VISIBLE_DEVICES": "0"}}, target=target)
+
+    assert "nvidia0" in given(plan) and plan.files

@@ -41,7 +41,7 @@ def run(options: Namespace) -> int:
         )
         if "/" in options.id:
             print("devhook: records stay on the node; `kubectl get pod -o wide` names it", file=sys.stderr)
-        elif re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,10})?", options.id):
+        elif re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?(\.[0-9]{1,10})?", options.id):
             nodes = nodes_of_job(options.id.partition(".")[0])
             where = (
                 f"job {options.id} ran on {nodes}"
@@ -59,12 +59,16 @@ def _of(container: str, kind: str) -> list[Json]:
     ]
 
 
+def _job_names(record: Json) -> list[str]:
+    job, step = (record["labels"].get(label, "") for label in ("slurm_job", "slurm_step"))
+    array, task = (record["labels"].get(f"slurm_array_{part}", "") for part in ("job", "task"))
+    names = filter(None, (job, array and f"{array}_{task}"))
+    return [each for name in names for each in (name, f"{name}.{step}")]
+
+
 def _known_names(record: Json) -> list[str]:
-    """Of its job or its pod."""
-    job, step, namespace, pod = (
-        record["labels"].get(label, "") for label in ("slurm_job", "slurm_step", "namespace", "pod")
-    )
-    return ([job, f"{job}.{step}"] if job else []) + ([f"{namespace}/{pod}"] if pod else [])
+    namespace, pod = (record["labels"].get(label, "") for label in ("namespace", "pod"))
+    return _job_names(record) + ([f"{namespace}/{pod}"] if pod else [])
 
 
 def _each_once(records: list[Json]) -> list[Json]:

@@ -101,7 +101,7 @@ def verified(grant: Grant, added: Sights, others: Sights) -> Grant:
         if not audit.required and not (audit.incidental and audit.device.kind in named_kinds):
             held.append(audit.device)
     findings += _strays(grant, {*held, *(audit.device for audit in meant)}, others)
-    return grant._replace(held=tuple(held), findings=(*grant.findings, *findings))
+    return grant._replace(held=tuple(held), findings=(*grant.findings, *findings), sights=others)
 
 
 def _is_meant(audit: Audit, grant: Grant, sights: Sights) -> bool:
@@ -155,7 +155,7 @@ def _strays(grant: Grant, judged: set[Device], sights: Sights) -> Iterator[Findi
         if finding := obstacle(device.label, node, sights[node.path], as_user=False):
             if in_vain and device in grant.choice.scope:
                 yield finding._replace(remedy=remedy) if terms.target.in_pod else finding
-            else:
+            elif not (family.skips_denied and _is_denied(node, sights[node.path])):
                 strays.append(finding)
     if strays:
         # They have one cause, and a large host has dozens.

@@ -40,6 +40,11 @@ def cover_directory(
     if directory in given.paths and all(node.path in kept or node.absent for node in firsts):
         return {}  # A volume was asked for, and is covered only for the sake of a node that would not open.
     kept |= {path for path, extra in extras.items() if isinstance(extra, str) and extra in kept}
+    return keeping(directory, kept)
+
+
+def keeping(directory: str, kept: Iterable[str]) -> Covers:
+    """The covers that leave only these paths in a directory."""
     covers: Covers = {directory: set()}
     for path in sorted(kept):
         while path.startswith(f"{directory}/"):

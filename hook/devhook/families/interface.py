@@ -77,6 +77,10 @@ class Family(NamedTuple):
     pins_memory: bool = False
     # The directory that has all its nodes, where a stray one misleads programs.
     node_directory: str = ""
+    # Whether its libraries pass over a node that the cgroup denies, so that such a one is no stray.
+    skips_denied: bool = False
+    # A path that every host with its driver has. Without it, another family's need does not load this one.
+    driver_sign: str = ""
     # The variable that its CDI devices stand for. Without one, `devhook cdi` leaves it to its vendor.
     cdi_variable: str = ""
     # The variable that tells a Slurm prolog which of its devices the job has.

@@ -79,6 +79,8 @@ class Reports(NamedTuple):
     topics: Mapping[str, Json] = {}
     scrub: Callable[[Host, str, str], str] = lambda host, path, text: text
     keeps_entry: Callable[[Host, str, str], bool] = lambda host, directory, name: False
+    # The policy's JSON, with the stand-ins that `scrub` gives to the devices that it names.
+    scrub_policy: Callable[[Host, str], str] = lambda host, text: text
     # UUIDs that are only names, and so need no scrubbing.
     plain_uuids: Callable[[Host], Iterable[str]] = lambda host: ()
 

@@ -57,13 +57,20 @@ def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
     # Twice, since a family can need one that comes before it.
     for family in families * 2:
         own = terms[family.name]._replace(needed=family.role in needed)
-        is_wanted = own.selections or own.holding or own.needed or own.purpose != START
-        if is_wanted and family.name not in facts:
+        is_wanted = own.selections or own.holding or own.purpose != START
+        if family.name not in facts and (is_wanted or (own.needed and _may_have_driver(host, family))):
             facts[family.name] = own, _read(host, family, own, placing)
             needed.update(
                 facts[family.name][1].needs if own.selections or own.needed or own.surveying else ()
             )
     return {family.name: facts[family.name] for family in families if family.name in facts}
+
+
+def _may_have_driver(host: Host, family: Family) -> bool:
+    try:
+        return not family.driver_sign or bool(host.stat(family.driver_sign))
+    except OSError:
+        return True
 
 
 def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:

@@ -42,6 +42,9 @@ AFFINITY = Check("affinity", NODE)
 LINK_DEGRADED = Check("link-degraded", NODE)
 STEP_ALLOCATION = Check("step-allocation", REQUEST)
 DRIVER_FILES = Check("driver-files", NODE)
+PORT_DOWN = Check("port-down", NODE, drains=True)
+APP_SELECTION = Check("app-selection", REQUEST)
+NOTHING_GRANTED = Check("nothing-granted", REQUEST)
 
 SHARED_CHECKS = (
     *(DEVICE_NODE, BROKEN_DEVICE, IN_FLUX, UNREADABLE, EXPECT, SET_UP),
@@ -56,6 +59,7 @@ SHARED_CHECKS = (
         STEP_ALLOCATION,
         DRIVER_FILES,
     ),
+    *(PORT_DOWN, APP_SELECTION, NOTHING_GRANTED),
 )
 
 

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from devhook.errors import Finding
 from devhook.model.checks import WITHHELD
-from devhook.model.device import Device, HostFile, Node
+from devhook.model.device import Device, HostFile, Node, Sight
 from devhook.model.selection import MAX_SELECTORS, MAX_VALUE, Selection, split_list
 from devhook.model.target import Target
 
 # What families are to each other.
 ACCELERATOR, ADAPTER, GUEST_DEVICE = "accelerator", "adapter", "guest device"
+# A network card that is no verbs device, so that what asks for every adapter does not mean it.
+NIC = "NIC"
 # Why a host is read: for one request, to know every device's names, to judge them all, or to measure too.
 START, NAMES, SURVEY, METRICS = "start", "names", "survey", "metrics"
 # Who adds the nodes: devhook; another tool, before it; another tool, after it; or none that was asked to.
@@ -166,6 +168,8 @@ class Grant(NamedTuple):
     image: Any = None
     # What it read for the checks of the host as a whole, or None.
     surroundings: Any = None
+    # By path, what a look inside found of the nodes that devhook did not add.
+    sights: Mapping[str, Sight] = {}
 
     @property
     def asked_for(self) -> tuple[Device, ...]:

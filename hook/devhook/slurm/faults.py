@@ -9,7 +9,7 @@ from devhook.families.allocation import allocated
 from devhook.inventory import Inventory
 from devhook.model.checks import EXPECT, HOST, LINK_DEGRADED, UNREADABLE
 from devhook.model.device import Device
-from devhook.model.grant import ADAPTER, Grant
+from devhook.model.grant import ADAPTER, NIC, Grant
 from devhook.plan.survey import Survey, host_findings, survey_host
 from devhook.policy import Policy
 
@@ -24,7 +24,9 @@ class Health(NamedTuple):
 
 def examine(inventory: Inventory, policy: Policy, with_expect: bool, job: Mapping[str, str] | None) -> Health:
     """With a job's variables, only of the devices that it was allocated."""
-    families = [f.name for f in FAMILIES if job is None or f.role == ADAPTER or job.get(f.job_variable)]
+    families = [
+        f.name for f in FAMILIES if job is None or f.role in (ADAPTER, NIC) or job.get(f.job_variable)
+    ]
     survey = survey_host(inventory, policy, only=families)
     found = [each for each in host_findings(inventory, survey, policy) if each.level == REFUSE]
     if job is not None:

@@ -113,11 +113,14 @@ def capture(host: Host, policy: Policy) -> Json:
         section: dict(sorted(content.items())) if section in ("files", "links", "nodes") else content
         for section, content in recorder.snapshot.items()
     }
+    settings = json.dumps(policy.settings)
+    for reports in recorder.reports:
+        settings = reports.scrub_policy(host, settings)
     snapshot = {
         "format": FORMAT,
         "directories": sorted(recorder.directories),
         **tree,
-        "policy": policy.settings,
+        "policy": json.loads(settings),
     }
     return _scrubbed(
         snapshot, keep={uuid for reports in recorder.reports for uuid in reports.plain_uuids(host)}

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
-from devhook.errors import IGNORE, IMAGE, NODE, REFUSE, REQUEST, WARN
+from devhook.errors import IGNORE, IMAGE, NODE, REFUSE, WARN
 from devhook.families.interface import Family, Setting, Steps
-from devhook.model.checks import MEMLOCK, Check
+from devhook.model.checks import MEMLOCK, PORT_DOWN, Check
 from devhook.model.grant import ADAPTER
 
 if TYPE_CHECKING:
@@ -15,11 +15,8 @@ MELLANOX_VARIABLE, RDMA_VARIABLE = "MELLANOX_VISIBLE_DEVICES", "RDMA_VISIBLE_DEV
 NODES = "/dev/infiniband"
 STOCK_HOOK = "99-mellanox.sh"
 
-PORT_DOWN = Check("port-down", NODE, drains=True)
 ADDRESSING = Check("addressing", NODE)
 VERBS_PROVIDER = Check("verbs-provider", IMAGE)
-APP_SELECTION = Check("app-selection", REQUEST)
-NOTHING_GRANTED = Check("nothing-granted", REQUEST)
 RDMA_SET_UP = Check("rdma-set-up", NODE)
 
 _LEVELS, _USES = (WARN, IGNORE, REFUSE), ("auto", "never", "required")
@@ -66,7 +63,7 @@ RDMA = Family(
         "topology_file": Setting("", is_path=True),
     },
     expect=("mellanox", "rdma", "active_ports", "link_gbps"),
-    checks=(PORT_DOWN, ADDRESSING, VERBS_PROVIDER, APP_SELECTION, NOTHING_GRANTED, RDMA_SET_UP),
+    checks=(ADDRESSING, VERBS_PROVIDER, RDMA_SET_UP),
     takes_auto=True,
     pins_memory=True,
     node_directory=NODES,

@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from devhook.errors import REFUSE, REQUEST, WARN, Finding, shorten
 from devhook.families.rdma import (
     ADDRESSING,
-    APP_SELECTION,
     MELLANOX_VARIABLE,
-    NOTHING_GRANTED,
-    PORT_DOWN,
     RDMA,
     RDMA_SET_UP,
     RDMA_VARIABLE,
@@ -22,7 +19,7 @@ from devhook.families.rdma.libraries import named_in_vain, way_to_adapters
 from devhook.families.rdma.links import Link
 from devhook.families.rdma.providers import Verbs, provider_for, read_verbs, what_is_lacking
 from devhook.linux.image import Image
-from devhook.model.checks import HOST, LINK_DEGRADED, WITHHELD
+from devhook.model.checks import APP_SELECTION, HOST, LINK_DEGRADED, NOTHING_GRANTED, PORT_DOWN, WITHHELD
 from devhook.model.device import Device
 from devhook.model.grant import INJECT, VERIFY, Grant, Scan, Terms
 from devhook.model.target import Target

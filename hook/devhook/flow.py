@@ -14,8 +14,9 @@ from devhook.host.nodes import existing_nodes
 from devhook.inventory import Inventory
 from devhook.inventory.changes import read_changes
 from devhook.inventory.details import with_details, with_image
+from devhook.inventory.facts import terms_for
 from devhook.model.checks import CONTAINER, DRIVER_FILES, SET_UP
-from devhook.model.grant import Grant
+from devhook.model.grant import START, Grant
 from devhook.model.target import Given, Target
 from devhook.plan import make_plan
 from devhook.plan.result import Plan
@@ -60,15 +61,27 @@ def provide(
         grants = _inspected(plan, target, container)
     _conclude(attempt, Plan(request, policy, grants, mishaps))
 
-    asked = (grant for grant in grants if not grant.terms.by_default)
+    asked = (grant for grant in grants if not grant.terms.only_warns)
     if changes := [finding for grant in asked for finding in read_changes(Host(), grant)]:
         _conclude(attempt, Plan(request, policy, grants, mishaps + changes))
     held = [device for grant in grants for device in grant.held]
     record_grant(container.name, container.pid, attempt.labels, held, source)
 
 
+def as_it_binds(request: Request, target: Target) -> Request:
+    """False if devhook acts on none of its variables, so that a broken policy or a restore stops nothing."""
+    asked = [f for f in FAMILIES if f.lenient and not request.selections.keys().isdisjoint(f.variables)]
+    if not asked:
+        return request
+    policy = policy_or_default()
+    aside = (
+        f for f in asked if f.steps().stands_aside(Host(), terms_for(f, request, policy, target, START, {}))
+    )
+    return Request(request.env, frozenset(variable for family in aside for variable in family.variables))
+
+
 def is_of_concern(request: Request, target: Target) -> bool:
-    return bool(request or target.holds_under(node_prefixes()) or policy_or_default().defaults)
+    return bool(request.selections or target.holds_under(node_prefixes()) or policy_or_default().defaults)
 
 
 def patient_plan(request: Request, policy: Policy, target: Target) -> Plan:

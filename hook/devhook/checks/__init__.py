@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from devhook.checks.inside import by_others
 from devhook.checks.shared import SHARED
 from devhook.errors import IGNORE, NODE, REFUSE, WARN, Finding
 from devhook.families import family_named
@@ -19,8 +20,11 @@ def run_checks(grant: Grant) -> list[Finding]:
 
 def judge(grant: Grant, policy: Policy, strict: bool = False) -> list[Finding]:
     """All that there is to say of a grant, each finding with its level and a remedy that suits its reader."""
-    is_unasked = grant.choice.mode == OBSERVE or grant.terms.by_default
-    found = with_levels((*grant.findings, *run_checks(grant)), policy, strict, is_unasked)
+    is_unasked = grant.choice.mode == OBSERVE or grant.terms.only_warns
+    findings = (*grant.findings, *run_checks(grant))
+    found = with_levels(
+        map(by_others, findings) if grant.terms.advisory else findings, policy, strict, is_unasked
+    )
     return [for_reader(finding, grant.terms.target) for finding in found]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from devhook.container.access import Container
 from devhook.errors import BadInput
 from devhook.families import FAMILIES
-from devhook.flow import is_of_concern, provide
+from devhook.flow import as_it_binds, is_of_concern, provide
 from devhook.install.stock_hooks import is_active_hook
 from devhook.linux import process
 from devhook.linux.files import list_directory, read_attribute, read_document
@@ -35,7 +35,10 @@ def enroot(debug: bool = False) -> int:
         container = Container(attempt.name, int(pid), rootfs)
         container.check("ENROOT_ROOTFS")
         container.env = env
-        provide(attempt, request, _target(container, mounts), container)
+        target = _target(container, mounts)
+        request = as_it_binds(request, target)
+        attempt.asks_for_nothing = not request
+        provide(attempt, request, target, container)
 
     return Attempt(debug).run(work)
 

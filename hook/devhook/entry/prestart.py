@@ -5,7 +5,7 @@ import os
 from devhook.container.oci_access import OciContainer
 from devhook.errors import IMAGE
 from devhook.families import FAMILIES
-from devhook.flow import is_of_concern, provide
+from devhook.flow import as_it_binds, is_of_concern, provide
 from devhook.linux import process
 from devhook.linux.files import document_name, read_attribute
 from devhook.model.checks import CONTAINER
@@ -30,6 +30,8 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
         config = bundle.config()
         attempt.labels = pod_labels(config)
         target = target_of(config, process.is_host_root(), process.memlock_limit(state.pid), state.under_crun)
+        request = request if cdi else as_it_binds(request, target)
+        attempt.asks_for_nothing = not request
         if not is_of_concern(request, target) or _is_left_alone(attempt, request, state, config):
             return
         container = _open_container(state, bundle, config, target, document_name(state_path))

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 
 from devhook.errors import BAD_INPUT, DONE, REFUSED, REQUEST, BadInput, Finding, Refusal
-from devhook.flow import is_of_concern, patient_plan
+from devhook.flow import as_it_binds, is_of_concern, patient_plan
 from devhook.formats.documents import read_json
 from devhook.linux import process, syscalls
 from devhook.linux.child import callers_environment, run_program
@@ -68,13 +68,14 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool) 
     target = _target(config)
     edits: Edits = {}
     pinned: Pinned = {}
-    policy = load_policy() if bundle.request else policy_or_default()
-    if (bundle.request or (policy.defaults and not restoring)) and not config.is_for_vm:
+    request = as_it_binds(bundle.request, target)
+    policy = load_policy() if request else policy_or_default()
+    if (request or (policy.defaults and not restoring)) and not config.is_for_vm:
         try:
-            edits, pinned = _planned_edits(patient_plan(bundle.request, policy, target), target, restoring)
+            edits, pinned = _planned_edits(patient_plan(request, policy, target), target, restoring)
         except (Refusal, BadInput):
             # The hook meets the same trouble, and reports it.
-            if bundle.request and policy.enforce:
+            if request and policy.enforce:
                 raise
     needs_hook = not restoring and is_of_concern(bundle.request, target)
     if needs_hook and not any(map(is_our_hook, config.hooks)):

@@ -68,6 +68,8 @@ def select(selection: Selection, catalog: Catalog, terms: Terms, mode: str) -> C
     unknown = [key for key in keys if key not in catalog.table]
     excluded, named = set(catalog.find(selection.excluded)), catalog.find(selection.named)
     findings = [_unknown(selection, unknown, catalog, mode)] if unknown else []
+    if selection.flaw:
+        findings.append(BAD_REQUEST.finding(str(selection), selection.flaw, "write `all`, or fewer entries"))
     reading = selection.reading
     if not reading and named and excluded.issuperset(named):
         both = shorten(", ".join(device.name for device in named))

@@ -47,6 +47,8 @@ class Steps(NamedTuple):
     checks: tuple[Callable[[Grant], Iterable[Finding]], ...] = ()
     # Changes since `read`, beyond a node or a driver that has gone.
     read_changes: Callable[[Host, Grant], Iterable[Finding]] | None = None
+    # Asked of a lenient family before all else: whether its variable is only advisory in this start.
+    stands_aside: Callable[[Host, Terms], bool] = lambda host, terms: False
 
 
 class Family(NamedTuple):
@@ -71,6 +73,8 @@ class Family(NamedTuple):
     checks: tuple[Check, ...] = ()
     takes_all: bool = True
     takes_auto: bool = False
+    # Containers set its variable for other tools too, and on hosts with no such device. See lenient.py.
+    lenient: bool = False
     # Turns a selector into the spelling that its devices' keys have.
     spell: Callable[[str], str] = str
     # Whether its programs lock memory, and so need a high memlock limit.

@@ -59,6 +59,8 @@ def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
         own = terms[family.name]._replace(needed=family.role in needed)
         is_wanted = own.selections or own.holding or own.purpose != START
         if family.name not in facts and (is_wanted or (own.needed and _may_have_driver(host, family))):
+            if family.lenient and own.selections:
+                own = own._replace(advisory=family.steps().stands_aside(host, own))
             facts[family.name] = own, _read(host, family, own, placing)
             needed.update(
                 facts[family.name][1].needs if own.selections or own.needed or own.surveying else ()

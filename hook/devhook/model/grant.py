@@ -40,6 +40,8 @@ class Terms(NamedTuple):
     holding: bool
     # Another family's request depends on this one's devices.
     needed: bool = False
+    # The variable is not devhook's to act on here, so nothing about it refuses unless [checks] says so.
+    advisory: bool = False
 
     @property
     def surveying(self) -> bool:
@@ -48,6 +50,10 @@ class Terms(NamedTuple):
     @property
     def by_default(self) -> bool:
         return bool(self.selections) and self.selections[0].is_default
+
+    @property
+    def only_warns(self) -> bool:
+        return self.advisory or self.by_default
 
     def words(self, variable: str) -> list[str]:
         return split_list(self.env.get(variable, "")[:MAX_VALUE])[:MAX_SELECTORS]

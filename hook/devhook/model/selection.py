@@ -24,6 +24,8 @@ class Selection(NamedTuple):
     reading: str = ""
     # It is the policy's, for a container that set none.
     is_default: bool = False
+    # Why it could not be read, where that is not reason enough to refuse.
+    flaw: str = ""
 
     def __str__(self) -> str:
         return f"{self.variable}={shorten(self.value.strip(), 80)}"

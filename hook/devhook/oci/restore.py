@@ -21,7 +21,7 @@ def restore_refusal() -> Refusal:
 def check_restorable(plan: Plan, given: Given) -> None:
     """Only a container whose own spec gives it everything can do without the hook."""
     needed = list(plan.nodes.values())
-    for audit in plan.audits:
+    for audit in (audit for grant in plan.grants if not grant.terms.advisory for audit in grant.audits):
         if audit.required or (given.holds(audit.nodes[0]) and not audit.unasked):
             needed += [node for node in audit.nodes if not node.extra]
     if plan.files or not all(map(given.reaches, needed)):

@@ -117,6 +117,7 @@ def test_nothing_outside_a_familys_folder_names_a_vendor_or_a_kind():
     exempt = (*families, "families/__init__.py", "samples/", "inventory/__init__.py", "cli/parser.py")
     names = re.compile(
         r"(?i)nvidia|mellanox|mlx|rdma|infiniband|vfio|nvml|cuda|gpu|mdev(?!_pci)|\bmig\b|verbs[^ ]"
+        r"|\bamd\b|kfd|rocm|cxi|slingshot"
     )
     paths = (path for path in source.rglob("*.py") if not str(path.relative_to(source)).startswith(exempt))
 

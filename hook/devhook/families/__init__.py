@@ -1,12 +1,14 @@
 """The registry of device families. All that devhook does for a family follows from its entry here."""
 
+from devhook.families.amd import AMD
+from devhook.families.cxi import CXI
 from devhook.families.interface import Family
 from devhook.families.nvidia import NVIDIA
 from devhook.families.rdma import RDMA
 from devhook.families.vfio import VFIO
 from devhook.model.checks import SHARED_CHECKS, Check
 
-FAMILIES: list[Family] = [RDMA, NVIDIA, VFIO]
+FAMILIES: list[Family] = [RDMA, NVIDIA, VFIO, AMD, CXI]
 
 
 def register(family: Family) -> None:

@@ -97,6 +97,15 @@ def azure_ndv5() -> SimulatedHost:
     return host
 
 
+def amd_slingshot() -> SimulatedHost:
+    host = SimulatedHost("Four AMD GPUs, each on a PCI switch with a Slingshot NIC")
+    for numa, top in enumerate((0x01, 0x41, 0x81, 0xC1)):
+        switch, below = [f"0000:{top - 1:02x}:01.1", f"0000:{top:02x}:00.0"], f"0000:{top + 1:02x}"
+        host.amd_gpu(f"0000:{top + 2:02x}:00.0", bridges=[*switch, f"{below}:00.0"], numa=numa)
+        host.cassini(f"0000:{top + 3:02x}:00.0", bridges=[*switch, f"{below}:01.0"], numa=numa)
+    return host
+
+
 def _add_topology_file(host: SimulatedHost, switches: list[tuple[int, list[str]]]) -> None:
     cpus = {0: "", 1: ""}
     for number, (numa, members) in enumerate(switches, 1):
@@ -109,5 +118,5 @@ def _add_topology_file(host: SimulatedHost, switches: list[tuple[int, list[str]]
 
 SAMPLES: dict[str, Callable[[], SimulatedHost]] = {
     build.__name__.replace("_", "-"): build
-    for build in (six_adapters, dual_port, gpu_node, vgpu, dgx2, aws_p4d, azure_ndv5)
+    for build in (six_adapters, dual_port, gpu_node, vgpu, dgx2, aws_p4d, azure_ndv5, amd_slingshot)
 }

@@ -12,6 +12,8 @@ DRIVER_VERSION = "550.54.15"
 # finds no driver behind it.
 MAJORS = {"infiniband": 490, "vfio": 501, "vfio-dev": 502, "nvidia-uvm": 503, "nvidia-caps": 504}
 MAJORS |= {"nvidia-caps-imex-channels": 505, "nvidia-nvswitch": 506, "nvidia-fs": 507, "gdrdrv": 508}
+KFD_MAJOR, CXI_MAJOR = 496, 497
+KFD_TOPOLOGY = "/sys/devices/virtual/kfd/kfd/topology/nodes"
 
 
 class SimulatedHost:
@@ -182,10 +184,16 @@ class SimulatedHost:
             information="\n".join(f"{k}: \t {v}" for k, v in fields.items()),
         )
         self.node(f"/dev/nvidia{minor}", 195, minor)
-        for name, number in ((f"card{index}", index), (f"renderD{128 + index}", 128 + index)):
-            self._class_device(f"{path}/drm/{name}", f"dri/{name}", 226, number, 0o660)
+        self._drm_nodes(path)
         self.nvml.append({"index": index, "bdf": bdf, "uuid": uuid, "migs": []})
         return uuid
+
+    def _drm_nodes(self, parent: str) -> int:
+        """Returns the render node's minor."""
+        card = self._next("drm")
+        for name, minor in ((f"card{card}", card), (f"renderD{128 + card}", 128 + card)):
+            self._class_device(f"{parent}/drm/{name}", f"dri/{name}", 226, minor, 0o660)
+        return 128 + card
 
     def mig(self, gpu: int, gi: int, ci: int = 0) -> str:
         """An instance on the GPU with this index and minor."""
@@ -198,6 +206,52 @@ class SimulatedHost:
         migs, uuid = self.nvml[gpu]["migs"], f"MIG-c0ffee{self._next('mig'):02x}-1d2e-5f30-9a41-b5c6d7e8f901"
         migs.append({"index": len(migs), "uuid": uuid, "gi": gi, "ci": ci})
         return uuid
+
+    def amd_gpu(
+        self, bdf: str, partitions: int = 1, slots: int = 1, bridges: Sequence[str] = (), numa: int = 0
+    ) -> list[str]:
+        """An MI300X with nodes for `slots` partitions. Returns the names of the render nodes in use."""
+        path = self.function(bdf, "1002:74a1", "0x120000", "amdgpu", bridges, numa)
+        if not self._numbers["kfd"]:
+            self._class_device("/sys/devices/virtual/kfd/kfd", "kfd", KFD_MAJOR, 0, 0o660)
+            self._kfd_node(cpu_cores_count=64, location_id=0, domain=0, drm_render_minor=0)
+        serial = 0xD7C45E9A3B120F00 + self._next("amd")
+        mode = {1: "SPX", 2: "DPX", 4: "QPX"}.get(partitions, "CPX")
+        self.write(path, unique_id=f"{serial:016x}", product_name="AMD Instinct MI300X")
+        self.write(path, current_compute_partition=mode, current_memory_partition="NPS1")
+        others = (
+            f"/sys/devices/platform/amdgpu_xcp_{self._next('xcp')}" for _ in range(max(partitions, slots) - 1)
+        )
+        minors = [self._drm_nodes(parent) for parent in (path, *others)][:partitions]
+        domain, bus, slot, function = (int(part, 16) for part in bdf.replace(".", ":").split(":"))
+        for number, minor in enumerate(minors):
+            location = bus << 8 | slot << 3 | function | number
+            self._kfd_node(
+                gfx_target_version=90402,
+                location_id=location,
+                domain=domain,
+                drm_render_minor=minor,
+                unique_id=serial,
+            )
+        return [f"renderD{minor}" for minor in minors]
+
+    def _kfd_node(self, **properties: int) -> None:
+        text = "\n".join(f"{name} {value}" for name, value in properties.items())
+        self.write(f"{KFD_TOPOLOGY}/{self._next('kfd')}", properties=text)
+
+    def cassini(self, bdf: str, bridges: Sequence[str] = (), numa: int = 0, physfn: str = "") -> str:
+        """A Slingshot NIC. Its number is the order in which it was probed."""
+        path = self.function(
+            bdf, "1590:0372" if physfn else "17db:0501", "0x020000", "cxi_ss1", bridges, numa, physfn
+        )
+        number = self._next("cxi")
+        name = f"cxi{number}"
+        self.write(f"{path}/cxi/{name}", uevent="")
+        self.link(f"/sys/class/cxi/{name}", f"{path}/cxi/{name}")
+        self._class_device(f"{path}/cxi_user/{name}", name, CXI_MAJOR, number)
+        self.write(f"{path}/properties", link=int(not physfn), speed=0 if physfn else 200000)
+        self.write(f"{path}/net/hsn{number}", operstate="up")
+        return name
 
     def join_group(self, path: str, group: int) -> None:
         self.link(f"{path}/iommu_group", f"/sys/kernel/iommu_groups/{group}")

@@ -1,0 +1,67 @@
+"""AMD GPUs and their compute partitions."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+from devhook.families.interface import Family, Setting, Steps
+from devhook.model.grant import ACCELERATOR
+
+if TYPE_CHECKING:
+    from devhook.families.reports import Reports
+
+VARIABLE, KIND = "AMD_VISIBLE_DEVICES", "amd-gpu"
+KFD, KFD_ENTRY, NODES = "/dev/kfd", "/sys/class/kfd/kfd", "/dev/dri"
+
+
+def _spell(word: str) -> str:
+    """AMD's toolkit writes a UUID as 0x and hex, or as more than 8 bare digits. ROCm writes GPU- and 16."""
+    lowered = word.lower()
+    digits = lowered.removeprefix("gpu-" if len(word) == 20 else "0x")
+    if digits and (digits != lowered or len(digits) > 8) and not digits.strip("0123456789abcdef"):
+        return f"0x{digits.lstrip('0')}"
+    return word.removeprefix("+") if word[1:].isdecimal() else word
+
+
+@cache
+def _steps() -> Steps:
+    from devhook.families.amd import checks, choice, hiding, scan
+
+    return Steps(
+        read=scan.read,
+        choose=choice.choose,
+        needs=choice.needs,
+        shared_needs=choice.shared_needs,
+        covers=hiding.covers,
+        read_details=scan.read_boards,
+        checks=checks.CHECKS,
+        read_changes=scan.read_changes,
+        stands_aside=scan.stands_aside,
+    )
+
+
+def _reports() -> "Reports":
+    from devhook.families.amd.reports import REPORTS
+
+    return REPORTS
+
+
+AMD = Family(
+    name="amd",
+    noun="AMD GPU",
+    variables=(VARIABLE,),
+    kinds={KIND: "AMD GPU"},
+    # Not /dev/dri, which containers have for any vendor's graphics and video.
+    node_prefixes=(KFD,),
+    steps=_steps,
+    reports=_reports,
+    role=ACCELERATOR,
+    settings={"mode": Setting("auto", ("auto", "inject", "verify")), "card_nodes": Setting(True)},
+    expect=("amd",),
+    lenient=True,
+    spell=_spell,
+    node_directory=NODES,
+    skips_denied=True,
+    driver_sign=KFD_ENTRY,
+    cdi_variable=VARIABLE,
+    job_variable="SLURM_JOB_GPUS",
+)

@@ -1,0 +1,99 @@
+"""Which AMD GPUs a request means, and what they need."""
+
+import errno
+from collections.abc import Sequence
+
+from devhook.errors import NOTE, Finding
+from devhook.families import lenient
+from devhook.families.amd import AMD
+from devhook.families.amd.scan import GpuHost, is_shared_by_tasks
+from devhook.families.defaults import Catalog, shortfall
+from devhook.model.checks import DEVICE_NODE
+from devhook.model.device import Device, Node
+from devhook.model.grant import OBSERVE, Choice, Edits, Peers, Scan, Terms
+
+# A job that has one of these was allocated GPUs.
+_SLURM_SIGNS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE")
+
+
+def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
+    held = _held(scan, terms)
+    if not terms.selections:
+        return Choice(OBSERVE, anchors=_for_whole_step(held, scan, terms))
+    choice = lenient.choose(AMD, Catalog(scan.devices, scan.idle), terms)
+    (selection,) = terms.selections
+    if terms.advisory:
+        named = tuple(device for device in choice.named if device in held)
+        return choice._replace(anchors=_for_whole_step(named or held, scan, terms))
+    findings = choice.findings
+    if selection.all:
+        findings += missing_gpus(scan, terms)
+    elif scan.facts.has_toolkit and not (choice.named or any(gpu.doubt for gpu in scan.devices)):
+        # The toolkit starts such a container with no GPU, and leaves no sign that it has seen it.
+        findings = lenient.passed_over(findings)
+    # A GPU that the cgroup denies is named along with its fellows by their BDF or UUID, and is not meant.
+    ours = {device.bdf for device in choice.named if not device.foreign}
+    named = tuple(
+        d for d in choice.named if not (d.foreign and d.bdf in ours and d.name not in selection.named)
+    )
+    choice = choice._replace(named=named, findings=findings)
+    return choice._replace(anchors=_for_whole_step(choice.devices, scan, terms))
+
+
+def _held(scan: Scan, terms: Terms) -> tuple[Device, ...]:
+    """Those that it can compute on without devhook."""
+    given, (kfd,) = terms.target.given, scan.shared
+    by_slurm = terms.target.under_slurm and any(sign in terms.env for sign in _SLURM_SIGNS)
+    has = given.reaches if by_slurm or terms.selections else given.holds
+    return tuple(gpu for gpu in scan.devices if gpu.nodes and has(gpu.nodes[0])) if has(kfd) else ()
+
+
+def _of_other_tasks(scan: Scan, terms: Terms) -> list[Device]:
+    """The hook runs in one task, and cannot tell its fellows' GPUs from other jobs'. Their cgroups can."""
+    gpus = scan.devices if is_shared_by_tasks(terms) else ()
+    return [gpu for gpu in gpus if gpu.foreign and gpu.nodes and not terms.denies(gpu)]
+
+
+def _for_whole_step(own: tuple[Device, ...], scan: Scan, terms: Terms) -> tuple[Device, ...]:
+    return (*own, *_of_other_tasks(scan, terms)) if own else ()
+
+
+def missing_gpus(scan: Scan, terms: Terms, level: str = "") -> tuple[Finding, ...]:
+    """A GPU counts once, however it is divided."""
+    found = {gpu.bdf for gpu in scan.devices if gpu.nodes or gpu.doubt}
+    return shortfall(terms, "amd", len(found), "AMD GPUs", level)
+
+
+def needs(device: Device, scan: Scan, terms: Terms) -> Edits:
+    """Compute opens only the render node, so trouble with the card node costs no more than that node."""
+    label, target = device.label, terms.target
+    cards = [
+        card
+        for card in device.nodes[1:]
+        if terms.settings["card_nodes"] and (card.path in target.given.paths or not target.by_cdi)
+    ]
+    return Edits(
+        tuple((label, node) for node in (*device.nodes[:1], *(card for card in cards if not card.fault))),
+        findings=tuple(
+            DEVICE_NODE.finding(label, f"{card.fault}, so it is left out", level=NOTE)
+            for card in cards
+            if card.fault
+        ),
+    )
+
+
+def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:
+    if not any(device.nodes for device in devices):
+        return Edits()
+    others = () if terms.advisory else _other_tasks_nodes(scan, terms)
+    return Edits(tuple((AMD.every_device, node) for node in (*scan.shared, *others)))
+
+
+def _other_tasks_nodes(scan: Scan, terms: Terms) -> list[Node]:
+    """ROCm passes over a node that its cgroup denies, so each task finds only its own."""
+    facts: GpuHost = scan.facts
+    nodes = [gpu.nodes[0] for gpu in _of_other_tasks(scan, terms)]
+    # Whose partition a denied node is cannot be read, and so neither whether policy denies it.
+    if is_shared_by_tasks(terms) and not any(map(terms.denies, scan.devices)):
+        nodes += [node for node in facts.spare if node.name.startswith("renderD")]
+    return [node._replace(denial=0, of_another_task=True) for node in nodes if node.denial == errno.EPERM]

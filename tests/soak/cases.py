@@ -47,7 +47,7 @@ class Case:
             self.deny = [rng.choice(rng.choice(self.devices).selectors) for _ in range(rng.choice((1, 1, 2)))]
         self.policy = {family.name: family.random_settings(rng) for family in FAMILIES}
         self.policy["expect"] = {
-            key: max(0, len(family.counted(variable, self.host.of(family))) + rng.choice((-1, 0, 0, 1)))
+            key: max(0, family.found(variable, self.host.of(family)) + rng.choice((-1, 0, 0, 1)))
             for family in FAMILIES
             for variable, key in family.variables
             if key and rng.random() < 0.15

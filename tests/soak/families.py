@@ -25,6 +25,8 @@ class Device:
     files: list = field(default_factory=list)
     listings: list = field(default_factory=list)
     driverless: bool = False
+    # Nodes that come with it, and that it is whole without.
+    extras: list = field(default_factory=list)
 
     def __repr__(self):
         return f"{self.name} ({', '.join(filter(None, (self.kind, self.bdf)))})"
@@ -55,14 +57,26 @@ class Family:
     shared_nodes = ()
     shared_files = ()
     listings = ()
-    # Where a request hides the devices that it does not get, both in sysfs and in a /dev that is the host's.
+    # Where a request hides the devices that it does not get in sysfs.
     class_directory = None
     # The id and class of a function that should have this family's driver.
     driverless_id = None
+    # On a host with none of its hardware, and none expected, its variable refuses nothing.
+    lenient = False
+    # Whether a device whose files cannot be read leaves the indices after it in doubt.
+    counts_by_reading = False
 
     def counted(self, variable, devices):
         """In the order of the variable's indices."""
         return sorted(devices, key=lambda device: device.bdf)
+
+    def found(self, variable, devices):
+        """How many there are, for [expect]."""
+        return len(self.counted(variable, devices))
+
+    def hides(self, device):
+        """The nodes that a request takes from a /dev that is the host's, unless it gets the device."""
+        return (*device.nodes, *self.shared_nodes) if self.class_directory else ()
 
     def random_settings(self, rng):
         """Its table in the policy file."""
@@ -214,4 +228,77 @@ class Vfio(Family):
         return Needs({node for device in devices for node in (*device.nodes, *self.shared_nodes)})
 
 
-FAMILIES = (Rdma(), Nvidia(), Vfio())
+class Amd(Family):
+    name = "amd"
+    variables = (("AMD_VISIBLE_DEVICES", "amd"),)
+    node_patterns = ("/dev/kfd",)  # NVIDIA's patterns have /dev/dri.
+    shared_nodes = ("/dev/kfd",)
+    shared_files = ("/sys/devices/virtual/kfd/kfd/dev",)
+    topology = "/sys/devices/virtual/kfd/kfd/topology/nodes"
+    listings = (topology, "/sys/bus/pci/drivers/amdgpu", "/sys/class/drm", PCI_LISTING)
+    driverless_id = ("1002:74a1", "0x120000")
+    lenient = counts_by_reading = True
+
+    def add_devices(self, rng, host, free_bdfs):
+        shapes = rng.choices(((1, 1), (1, 3), (2, 4)), (3, 1, 1), k=rng.choice((0, 0, 1, 2, 3)))
+        return [device for shape in shapes for device in self.add(host, free_bdfs.pop(), *shape)]
+
+    def add(self, host, bdf, partitions, slots):
+        for name in host.amd_gpu(bdf, partitions, slots):
+            entry = next(path for path in host.files if path.endswith(f"/{name}/dev")).removesuffix("/dev")
+            drm, line = entry.rpartition("/")[0], f"drm_render_minor {name.removeprefix('renderD')}\n"
+            properties = next(path for path, text in host.files.items() if line in text)
+            serial = host.files[f"{host.functions[bdf]}/unique_id"].strip()
+            # Partitions share their function, so a fault in that would not be one device's.
+            function = host.functions[bdf] if partitions == 1 else ""
+            device = Device(self, "amd", name, bdf, function, [f"/dev/dri/{name}"])
+            cards = (path for path in host.files if path.startswith(f"{drm}/card") and path.endswith("/dev"))
+            device.extras = [f"/dev/dri/{path.split('/')[-2]}" for path in cards]
+            device.aliases = dict.fromkeys((f"0x{serial}", serial.upper(), f"GPU-{serial}"), properties)
+            device.entries = {entry: device.nodes[0], properties.rpartition("/")[0]: None}
+            device.files, device.listings = [f"{entry}/dev", properties], [drm]
+            yield device
+
+    def found(self, variable, devices):
+        return len({device.bdf for device in devices})
+
+    def hides(self, device):
+        return (*device.nodes, *device.extras)
+
+    def random_settings(self, rng):
+        return {"card_nodes": False} if rng.random() < 0.3 else {}
+
+    def needs(self, devices, case):
+        needs = Needs({node for device in devices for node in (*device.nodes, *self.shared_nodes)})
+        if case.policy[self.name].get("card_nodes", True):
+            needs.required.update(card for device in devices for card in device.extras if case.can_open(card))
+        return needs
+
+
+class Cxi(Family):
+    name = "cxi"
+    variables = (("CXI_VISIBLE_DEVICES", "cxi"),)
+    node_patterns = ("/dev/cxi*",)
+    listings = ("/sys/class/cxi", "/sys/class/cxi_user", PCI_LISTING)
+    driverless_id = ("17db:0501", "0x020000")
+    lenient = True
+
+    def add_devices(self, rng, host, free_bdfs):
+        return [self.add(host, free_bdfs.pop()) for _ in range(rng.choice((0, 0, 1, 2, 4)))]
+
+    def add(self, host, bdf):
+        name, function = host.cassini(bdf), host.functions[bdf]
+        device = Device(self, "cxi", name, bdf, function, [f"/dev/{name}"])
+        device.aliases, device.listings = {name.replace("cxi", "hsn"): f"{function}/net"}, [f"{function}/net"]
+        device.entries = {f"{function}/cxi_user/{name}": device.nodes[0], f"{function}/cxi": None}
+        device.files = [f"{function}/cxi_user/{name}/dev", f"{function}/properties/link"]
+        return device
+
+    def counted(self, variable, devices):
+        return sorted(devices, key=lambda device: device.name)
+
+    def needs(self, devices, case):
+        return Needs({node for device in devices for node in device.nodes})
+
+
+FAMILIES = (Rdma(), Nvidia(), Vfio(), Amd(), Cxi())

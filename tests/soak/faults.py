@@ -64,7 +64,7 @@ def unlink_driver(tree, device):
 
 
 def spoil_node(rng, case, device):
-    path = rng.choice([*device.nodes * 2, rng.choice(device.family.shared_nodes)])
+    path = rng.choice([*device.nodes * 2, rng.choice(device.family.shared_nodes or device.nodes)])
     sound, how = case.host.tree[path], rng.choice(("missing", "stale", "stale", "a file"))
     if how == "missing":
         case.tree.pop(path, None)
@@ -96,7 +96,11 @@ def lose_driver_link(rng, case, device):
 
 
 def leave_link_dangling(rng, case, device):
-    linked = [entry for entry in device.entries if entry.startswith("/sys/") and not entry.endswith("/drm")]
+    linked = [
+        e
+        for e in device.entries
+        if any(link.endswith(f"/{os.path.basename(e)}") for link in links_into(case.tree, e))
+    ]
     if not linked:
         return None
     target = rng.choice(linked)
@@ -108,7 +112,8 @@ def fail_read(rng, case, device):
     of_function = [
         f"{device.function}/{name}" for name in ("vendor", "class", "numa_node") if device.function
     ]
-    path = rng.choice(rng.choice([device.files] * 5 + [of_function or device.files] * 3 + [[None]]))
+    shared = [None] if device.family.shared_files else device.files
+    path = rng.choice(rng.choice([device.files] * 5 + [of_function or device.files] * 3 + [shared]))
     if path is None:
         path, device = rng.choice(device.family.shared_files), None
     # Nothing is mapped at address 0, so the file opens and its first read gives EIO.

@@ -44,7 +44,13 @@ class Expectation:
     def denied(self, device):
         return any(word in self.case.deny for word in device.selectors)
 
+    def is_beside_the_point(self, family):
+        has_hardware = any(device.family is family for device in self.case.devices)
+        return family.lenient and not (has_hardware or self.case.policy["expect"].get(family.name))
+
     def select(self, selection):
+        if self.is_beside_the_point(selection.family):
+            return
         if selection.unknown:
             self.must_refuse.append(Cause("a selector is unknown"))
         self.must_refuse += [
@@ -56,13 +62,13 @@ class Expectation:
             return
         family = selection.family
         for variable, key in family.variables:
-            present = family.counted(variable, self.case.host.of(family))
+            present = self.case.host.of(family)
             expected = self.case.policy["expect"].get(key, 0)
             half_gone = [f.device for f in self.case.faults if isinstance(f, NoDriver | DanglingLink)]
             cause = Cause(f"expect.{key} is not met")
-            if len(present) < expected and variable == selection.variable:
+            if family.found(variable, present) < expected and variable == selection.variable:
                 self.must_refuse.append(cause)
-            elif len([device for device in present if device not in half_gone]) < expected:
+            elif family.found(variable, [device for device in present if device not in half_gone]) < expected:
                 self.may_refuse.append(cause)
 
     def add_nodes(self, family):
@@ -122,7 +128,24 @@ class Expectation:
                 return True
             if hidden and selection.unknown:
                 return True
+            if hidden and device.family.counts_by_reading and self.counts_past(device, selection):
+                return True
         return False
+
+    def counts_past(self, device, selection):
+        """Whether it needs to know how many devices that function has."""
+        words = [word.removeprefix("^") for word in selection.words]
+        by_index = any(word.replace("-", "").isdecimal() for word in words)
+        meant = (*selection.named, *selection.excluded)
+        # Any GPU that is divided may be the one whose partition could not be read.
+        divided = [each for each in selection.counted if not each.function]
+        in_doubt = [device, *divided]
+        first = min(each.bdf for each in in_doubt)
+        return (
+            (selection.everything and bool(divided))
+            or any(each.bdf in {other.bdf for other in in_doubt} for each in selection.named)
+            or (by_index and any(each.bdf >= first for each in meant))
+        )
 
     def bystanders(self):
         """Devices that stay in a /dev shared with the host, since no variable of the request counts them."""
@@ -137,6 +160,5 @@ class Expectation:
             return True
         if not self.case.shares_dev:
             return False
-        covered = [family for family in self.families if family.class_directory]
-        owners = [d for f in covered for d in self.case.host.of(f) if node in (*d.nodes, *f.shared_nodes)]
+        owners = [d for f in self.families for d in self.case.host.of(f) if node in f.hides(d)]
         return not owners or any(device in self.bystanders() for device in owners)

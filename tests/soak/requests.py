@@ -30,7 +30,7 @@ def random_selector(rng, devices, indexed):
         return str(first), [device]
     word = rng.choice(device.selectors)
     if word != device.bdf:
-        return word, [device]
+        return word, [other for other in devices if word in other.selectors]
     spelling = rng.choice((word, word, word.upper(), word.removeprefix("0000:")))
     return spelling, [other for other in devices if other.bdf == word]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from devhook.samples import VGPU_UUIDS, gpu_node
+from devhook.samples import VGPU_UUIDS, amd_slingshot, gpu_node
 from tests.support.enroot import Enroot
 from tests.support.machine import PROGRAM
 from tests.support.oci import Bundle, usable
@@ -83,3 +83,20 @@ def test_success_path_imports_only_what_is_listed(simulate, route, cgroup_versio
     assert not SLOW & {part for name in modules if name.startswith("devhook.") for part in name.split(".")}
     assert "devhook: warning: NCCL_IB_HCA" in done.stderr
     assert set(places) == {"outside"}
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_family_is_loaded_only_for_a_request_that_needs_it(simulate, asks):
+    machine = simulate(amd_slingshot() if asks else gpu_node())
+    machine.write(PROGRAM, LOGGING_PROGRAM.format(python=machine.python), 0o755)
+    gpus, adapters = ("AMD", "CXI") if asks else ("NVIDIA", "RDMA")
+
+    done = Bundle(machine, **{f"{gpus}_VISIBLE_DEVICES": "0", f"{adapters}_VISIBLE_DEVICES": "auto"}).run()
+
+    assert ("cxi0" if asks else "uverbs0") in usable(done)
+    modules = machine.path("/tmp/imports").read_text().split()[1::2]
+    assert (
+        any(name.startswith(("devhook.families.amd.", "devhook.families.cxi.")) for name in modules) == asks
+    )
+    assert {name.partition(".")[0] for name in modules if name[0] != "_"} <= {*ALLOWED, "devhook"}
+    assert not SLOW & {part for name in modules if name.startswith("devhook.") for part in name.split(".")}

@@ -17,8 +17,9 @@ try() {
     *) echo closed ;;
     esac
 }
-for node in $(find /dev/infiniband /dev/vfio /dev/nvidia* /dev/dri /dev/iommu ! -type d 2>/dev/null); do
-    echo "node ${node#/dev/} $(try "$node")"
+cd /dev
+for node in $(find infiniband vfio nvidia* dri iommu kfd cxi* ! -type d 2>/dev/null); do
+    echo "node $node $(try "$node")"
 done
 cd /sys
 for entry in class/infiniband*/* bus/pci/devices/*/infiniband*/* devices/virtual/infiniband*/*; do

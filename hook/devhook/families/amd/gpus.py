@@ -44,7 +44,9 @@ def read_gpus(host: Host, topology: Topology) -> list[Device]:
 
 def _read_function(host: Host, bdf: str, agents: list[tuple[Agent, str]], topology: Topology) -> list[Device]:
     path = host.follow(f"{pci.DEVICES}/{bdf}")
-    function = Device(KIND, bdf, bdf, path, (bdf,), driver_link=f"{path}/driver")
+    # What stands in for a partition that kfd does not describe answers to its fellows' UUID too.
+    keys = (bdf, *dict.fromkeys(agent.uuid for agent, _ in agents if agent.uuid))
+    function = Device(KIND, bdf, bdf, path, keys, driver_link=f"{path}/driver")
     parts = [_listed(host, function, agent, entry) for agent, entry in agents]
     try:
         if not any(pci.owner(entry)[0] for _, entry in agents):
@@ -84,12 +86,12 @@ def _unlisted(host: Host, function: Device, topology: Topology) -> Device:
     """A function that the driver has, and whose own render node the topology does not name."""
     names = [name for name in host.entries(f"{function.path}/drm") if name.startswith("renderD")]
     for node in (drm_node(host, name) for name in names):
-        function = function._replace(name=node.name, keys=(node.name, function.bdf))
+        function = function._replace(name=node.name, keys=(node.name, *function.keys))
         # A mode that shuts the user out is judged before the cgroup, and so hides its answer.
         if topology.has_denied and (node.denial or node.fault):
             serial = host.read(f"{function.path}/unique_id").lstrip("0")
             return function._replace(
-                keys=function.keys + (f"0x{serial}",) * bool(serial),
+                keys=tuple(dict.fromkeys(function.keys + (f"0x{serial}",) * bool(serial))),
                 nodes=(node,),
                 foreign=outside_cgroup(function.label, node._replace(denial=errno.EPERM)),
             )

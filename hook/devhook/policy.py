@@ -151,7 +151,7 @@ def _with_defaults(settings: object, layout: Mapping[str, Any] | None = None) ->
     if written.keys() - layout.keys():
         raise Mismatch
     return {
-        key: _value(written.get(key, rule.default), rule)
+        key: (_value(written[key], rule) if key in written else rule.default)
         if isinstance(rule, Setting)
         else _with_defaults(written.get(key, {}), rule)
         for key, rule in layout.items()

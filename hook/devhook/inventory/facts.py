@@ -56,7 +56,8 @@ def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
     needed: set[str] = set()
     # Twice, since a family can need one that comes before it.
     for family in families * 2:
-        own = terms[family.name]._replace(needed=family.role in needed)
+        own = terms[family.name]
+        own = own._replace(needed=True) if family.role in needed else own
         is_wanted = own.selections or own.holding or own.purpose != START
         if family.name not in facts and (is_wanted or (own.needed and _may_have_driver(host, family))):
             if family.lenient and own.selections:

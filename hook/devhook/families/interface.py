@@ -47,6 +47,8 @@ class Steps(NamedTuple):
     checks: tuple[Callable[[Grant], Iterable[Finding]], ...] = ()
     # Changes since `read`, beyond a node or a driver that has gone.
     read_changes: Callable[[Host, Grant], Iterable[Finding]] | None = None
+    # Asked of a lenient family before all else: whether its variable is only advisory in this start.
+    stands_aside: Callable[[Host, Terms], bool] = lambda host, terms: False
 
 
 class Family(NamedTuple):
@@ -71,12 +73,18 @@ class Family(NamedTuple):
     checks: tuple[Check, ...] = ()
     takes_all: bool = True
     takes_auto: bool = False
+    # Containers set its variable for other tools too, and on hosts with no such device. See lenient.py.
+    lenient: bool = False
     # Turns a selector into the spelling that its devices' keys have.
     spell: Callable[[str], str] = str
     # Whether its programs lock memory, and so need a high memlock limit.
     pins_memory: bool = False
     # The directory that has all its nodes, where a stray one misleads programs.
     node_directory: str = ""
+    # Whether its libraries pass over a node that the cgroup denies, so that such a one is no stray.
+    skips_denied: bool = False
+    # A path that every host with its driver has. Without it, another family's need does not load this one.
+    driver_sign: str = ""
     # The variable that its CDI devices stand for. Without one, `devhook cdi` leaves it to its vendor.
     cdi_variable: str = ""
     # The variable that tells a Slurm prolog which of its devices the job has.

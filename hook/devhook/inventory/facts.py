@@ -61,14 +61,24 @@ def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
     needed: set[str] = set()
     # Twice, since a family can need one that comes before it.
     for family in families * 2:
-        own = terms[family.name]._replace(needed=family.role in needed)
-        is_wanted = own.selections or own.holding or own.hides or own.needed or own.purpose != START
-        if is_wanted and family.name not in facts:
+        own = terms[family.name]
+        own = own._replace(needed=True) if family.role in needed else own
+        is_wanted = own.selections or own.holding or own.hides or own.purpose != START
+        if family.name not in facts and (is_wanted or (own.needed and _may_have_driver(host, family))):
+            if family.lenient and own.selections:
+                own = own._replace(advisory=family.steps().stands_aside(host, own))
             facts[family.name] = own, _read(host, family, own, placing)
             needed.update(
                 facts[family.name][1].needs if own.selections or own.needed or own.surveying else ()
             )
     return {family.name: facts[family.name] for family in families if family.name in facts}
+
+
+def _may_have_driver(host: Host, family: Family) -> bool:
+    try:
+        return not family.driver_sign or bool(host.stat(family.driver_sign))
+    except OSError:
+        return True
 
 
 def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:

@@ -43,6 +43,9 @@ LINK_DEGRADED = Check("link-degraded", NODE)
 STEP_ALLOCATION = Check("step-allocation", REQUEST)
 OVER_ALLOCATION = Check("over-allocation", REQUEST)
 DRIVER_FILES = Check("driver-files", NODE)
+PORT_DOWN = Check("port-down", NODE, drains=True)
+APP_SELECTION = Check("app-selection", REQUEST)
+NOTHING_GRANTED = Check("nothing-granted", REQUEST)
 
 SHARED_CHECKS = (
     *(DEVICE_NODE, BROKEN_DEVICE, IN_FLUX, UNREADABLE, EXPECT, SET_UP),
@@ -58,6 +61,7 @@ SHARED_CHECKS = (
         OVER_ALLOCATION,
         DRIVER_FILES,
     ),
+    *(PORT_DOWN, APP_SELECTION, NOTHING_GRANTED),
 )
 
 

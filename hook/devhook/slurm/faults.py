@@ -11,7 +11,7 @@ from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.model.checks import EXPECT, HOST, LINK_DEGRADED, UNREADABLE
 from devhook.model.device import Device
-from devhook.model.grant import ADAPTER, Grant
+from devhook.model.grant import ADAPTER, NIC, Grant
 from devhook.plan.survey import Survey, host_findings, survey_host
 from devhook.policy import Policy
 
@@ -26,7 +26,9 @@ class Health(NamedTuple):
 
 def examine(inventory: Inventory, policy: Policy, with_expect: bool, job: Mapping[str, str] | None) -> Health:
     """With a job's variables, only of the devices that it was allocated."""
-    families = [f.name for f in FAMILIES if job is None or f.role == ADAPTER or job.get(f.job_variable)]
+    families = [
+        f.name for f in FAMILIES if job is None or f.role in (ADAPTER, NIC) or job.get(f.job_variable)
+    ]
     survey = survey_host(inventory, policy, only=families)
     if absent := [node for each in survey.verdicts if each.in_service for node in each.grant.absent]:
         # A job has no privilege to make the nodes that are made on demand, so it is done for it here.

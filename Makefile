@@ -61,6 +61,7 @@ deb rpm: bundle
 
 bench: bundle
 	@scripts/setup bench
+	-@scripts/setup cuda
 	$(PY) -m tests.bench
 
 soak: bundle

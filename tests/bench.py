@@ -1,4 +1,4 @@
-"""`make bench`: the bundle doing its whole job, in multiples of a bare Python start.
+"""`make bench`: the packaged build doing its whole job, in multiples of a bare Python start.
 
 Each host's cases take turns, round after round, so that a slow moment costs them all alike.
 """
@@ -12,17 +12,24 @@ import subprocess
 import sys
 from pathlib import Path
 
-from devhook.samples import gpu_node
 from devhook.samples.builder import SimulatedHost
-from tests.support.driver import install_libraries
+from tests.cuda.hosts import install_driver, node
+from tests.cuda.jobs import Job
 from tests.support.machine import GUARD, USER, SimulatedMachine
 from tests.support.oci import Bundle
-from tests.support.tools import REPO
+from tests.support.tools import REPO, TOOLS
 from tests.support.verbs import add_verbs
 
 BASELINE = "python3 -I -S -c pass"
 HOOK = "/etc/enroot/hooks.d/99-devhook.sh"
-GPU_REQUEST = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+# As NVIDIA's images set them. This CUDA is newer than the driver, so the image's compat libraries are used.
+GPU_REQUEST = {
+    "NVIDIA_VISIBLE_DEVICES": "all",
+    "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+    "NVIDIA_REQUIRE_CUDA": "cuda>=13.2 brand=tesla,driver>=535,driver<536",
+}
+GPU_CASE = "4 GPUs and a policy"
+GPU_TOOLS = ("nvidia-driver", "cuda-compat", "el8")
 # These leave the job as it is without a policy, so that the difference is the cost of reading one.
 POLICY = """\
 deny = ["0000:ff:00.0"]
@@ -31,7 +38,7 @@ deny = ["0000:ff:00.0"]
 port_down = "refuse"
 
 [expect]
-mellanox = 8
+{family} = {count}
 """
 
 
@@ -43,32 +50,32 @@ def host_with(adapters):
 
 
 def machine_for(host, cgroup_version=None):
-    for node in host.nodes.values():
-        node["mode"] = 0o666  # So that an unprivileged job gets umad and issm too.
+    for each in host.nodes.values():
+        each["mode"] = 0o666  # So that an unprivileged job gets umad and issm too.
     machine = SimulatedMachine(host, cgroup_version, "packaged")
     machine.add_user()
     machine.write(HOOK, (REPO / "enroot/hooks.d/99-devhook.sh").read_text(), 0o755)
     return machine
 
 
-def fill_image(machine, rootfs):
-    """Adds what a healthy job's image has beside busybox. Every measured image comes through here."""
-    add_verbs(machine, rootfs)
-
-
-def enroot_case(machine, request):
-    name = f"job-{os.urandom(4).hex()}"
-    rootfs = machine.image(name)
-    fill_image(machine, rootfs)
+def enroot_case(machine, rootfs, request):
     machine.run("chown", "-hR", f"{USER}:{USER}", rootfs, check=True)
     environ = machine.write(f"{rootfs}.env", "".join(f"{key}={value}\n" for key, value in request.items()))
     return {"argv": [HOOK], "env": {"ENROOT_ROOTFS": rootfs, "ENROOT_ENVIRON": environ}, "enroot": True}
 
 
-def oci_bundle(machine, request):
-    bundle = Bundle(machine, **request)
-    fill_image(machine, bundle.rootfs)
+def verbs_bundle(machine):
+    """Its image has what a healthy RDMA job's has, beside busybox."""
+    bundle = Bundle(machine)
+    add_verbs(machine, bundle.rootfs)
     return bundle
+
+
+def cuda_bundle(machine):
+    """Its image has glibc, a loader's cache and CUDA's compat libraries."""
+    job = Job(machine)
+    job.add_compat()
+    return job.bundle
 
 
 def with_stock_hook(case):
@@ -85,7 +92,8 @@ def with_stock_hook(case):
 def enroot_cases(machine, requests):
     cases = {}
     for name, value in requests.items():
-        case = enroot_case(machine, {"MELLANOX_VISIBLE_DEVICES": value} if value else {})
+        request = {"MELLANOX_VISIBLE_DEVICES": value} if value else {}
+        case = enroot_case(machine, verbs_bundle(machine).rootfs, request)
         cases[f"enroot, {name}"] = case
         if stock := with_stock_hook(case):
             cases[f"enroot, {name} (stock hook)"] = stock
@@ -95,22 +103,52 @@ def enroot_cases(machine, requests):
 def policy_cases(machine, cases, name):
     """Only this case's mount namespace has the policy, so it can take turns with the others."""
     machine.path("/etc/devhook").mkdir()
-    machine.write("/srv/work/with-policy/policy.toml", POLICY)
+    machine.write("/srv/work/with-policy/policy.toml", POLICY.format(family="mellanox", count=8))
     binds = {"/etc/devhook": "/srv/work/with-policy"}
     return {f"{name}, added by a policy": cases[name] | {"binds": binds, "less": name}}
 
 
-def oci_cases(machine, name, request):
-    asking, plain = oci_bundle(machine, request), oci_bundle(machine, {})
+def oci_cases(machine, name, request, make_bundle=verbs_bundle):
+    asking, plain = make_bundle(machine), make_bundle(machine)
+    asking.process["env"] += [f"{key}={value}" for key, value in request.items()]
     plain.hooks = {}
     name = f"OCI, {name}, cgroup v{machine.cgroup_version}, added to runc run"
     return {"runc run": {"argv": plain.save("true")}, name: {"argv": asking.save("true"), "less": "runc run"}}
 
 
 def guard_cases(machine):
-    silent = oci_bundle(machine, {})
+    silent = verbs_bundle(machine)
     silent.save("true")
     return {"OCI, nothing requested": {"argv": [GUARD], "cwd": silent.directory}}
+
+
+def adapter_cases(machine):
+    cases = enroot_cases(machine, {"nothing requested": "", "1 of 8": "3", "8 of 8": "all"})
+    return cases | policy_cases(machine, cases, "enroot, 8 of 8") | oci_adapter_cases(machine)
+
+
+def oci_adapter_cases(machine):
+    return guard_cases(machine) | oci_cases(machine, "8 of 8", {"MELLANOX_VISIBLE_DEVICES": "all"})
+
+
+def gpu_machine(cgroup_version=None):
+    """Four GPUs, NVIDIA's real driver files, and a policy."""
+    host = node()
+    for bdf in ("0000:1c:00.0", "0000:1d:00.0"):
+        host.gpu(bdf)
+    machine = machine_for(host, cgroup_version)
+    install_driver(machine)
+    machine.set_policy(POLICY.format(family="nvidia", count=4))
+    return machine
+
+
+def gpu_cases(machine):
+    under_enroot = enroot_case(machine, cuda_bundle(machine).rootfs, GPU_REQUEST)
+    return {f"enroot, {GPU_CASE}": under_enroot} | oci_gpu_cases(machine)
+
+
+def oci_gpu_cases(machine):
+    return oci_cases(machine, GPU_CASE, GPU_REQUEST, cuda_bundle)
 
 
 def measure(machine, cases, rounds):
@@ -127,7 +165,7 @@ def measure(machine, cases, rounds):
     for name, case in cases.items():
         seconds = medians[name] - medians.get(case.get("less"), 0)
         memory = f"{runs[name]['kib'] * 1024 / 1e6:.1f}" if case.get("enroot") else "-"
-        print(f"{name:58}{seconds * 1000:9.1f}{seconds / medians[BASELINE]:10.2f}{memory:>9}")
+        print(f"{name:62}{seconds * 1000:9.1f}{seconds / medians[BASELINE]:10.2f}{memory:>9}")
     for warning in sorted({line for result in runs.values() for line in result["stderr"].splitlines()}):
         print(f"  Measured with this on stderr: {warning}")
     print(flush=True)
@@ -139,20 +177,21 @@ def main():
     rounds = parser.parse_args().rounds
     if os.geteuid() != 0:
         sys.exit("The benchmark starts real containers on simulated hosts, and so needs root.")
-    print(f"{'case':58}{'ms':>9}{'multiple':>10}{'peak MB':>9}")
+    if not shutil.which("enroot"):
+        print("The stock hook: not measured, for enroot is not on PATH.\n")
+    print(f"{'case':62}{'ms':>9}{'multiple':>10}{'peak MB':>9}")
     machine = machine_for(host_with(8))
     native = machine.cgroup_version
-    every_adapter = {"MELLANOX_VISIBLE_DEVICES": "all"}
-    cases = enroot_cases(machine, {"nothing requested": "", "1 of 8": "3", "8 of 8": "all"})
-    cases |= policy_cases(machine, cases, "enroot, 8 of 8")
-    measure(machine, cases | guard_cases(machine) | oci_cases(machine, "8 of 8", every_adapter), rounds)
+    measure(machine, adapter_cases(machine), rounds)
     if native == 1:
         machine = machine_for(host_with(8), cgroup_version=2)
-        measure(machine, guard_cases(machine) | oci_cases(machine, "8 of 8", every_adapter), rounds)
-    machine = machine_for(gpu_node())
-    install_libraries(machine)
-    cases = {"enroot, 4 GPUs with libraries": enroot_case(machine, GPU_REQUEST)}
-    measure(machine, cases | oci_cases(machine, "4 GPUs with libraries", GPU_REQUEST), rounds)
+        measure(machine, oci_adapter_cases(machine), rounds)
+    if absent := [tool for tool in GPU_TOOLS if not (TOOLS / tool / "ready").exists()]:
+        print(f"GPUs: not measured, for .tools lacks {', '.join(absent)}. Run `scripts/setup cuda`.\n")
+    else:
+        for version in sorted({native, 2}):
+            machine = gpu_machine(version)
+            measure(machine, (gpu_cases if version == native else oci_gpu_cases)(machine), rounds)
     for count, share in ((128, 4), (1280, 12)):
         machine = machine_for(host_with(count))
         cases = enroot_cases(machine, {f"1 of {count}": "3", f"{count} of {count}": "all"})

@@ -6,6 +6,9 @@ import zipfile
 
 from PyInstaller.utils.hooks import collect_data_files
 
+sys.path.insert(0, SPECPATH)
+from archive import write_archive
+
 UNUSED = [
     # structlog would import rich, and jsonschema its optional checkers, if the build machine had them.
     "rich",
@@ -39,7 +42,7 @@ UNUSED = [
 ]
 
 analysis = Analysis(
-    ["launcher.py"],
+    ["importer.py", "launcher.py"],
     datas=collect_data_files("devhook.install"),
     excludes=UNUSED,
     optimize=2,
@@ -55,8 +58,8 @@ for name, source, kind in analysis.binaries:
         )
 
 # Python reads this archive's whole index at every start, and unmarshals each module from it twice.
-# Only codecs are needed before PyInstaller's own archive is open, and UTF-8 mode uses few of them.
-# The rest, such as re, enum and collections, moves to PyInstaller's archive.
+# Only codecs are needed before our own archive is open, and UTF-8 mode uses few of them.
+# The rest, such as re, enum and collections, moves to ours.
 CODECS = ("__init__", "aliases", "ascii", "idna", "latin_1", "punycode", "unicode_escape", "utf_8", "utf_16")
 base_library = next(source for name, source, _ in analysis.datas if name == "base_library.zip")
 with zipfile.ZipFile(base_library) as archive:
@@ -73,11 +76,17 @@ with zipfile.ZipFile(base_library, "w") as archive:
 # Each run-time hook imports its module at every start, which would undo the hook's lazy imports.
 scripts = [script for script in analysis.scripts if not script[0].startswith("pyi_rth_")]
 
+modules = os.path.join(workpath, "modules")
+write_archive(modules, {name: source for name, source, _ in analysis.pure})
+# The bootloader insists on an archive of PyInstaller's. Its dependencies are the importer that ours replaces.
+empty = PYZ([])
+empty.dependencies = []
+
 executable = EXE(
-    PYZ(analysis.pure),
+    empty,
     scripts,
     [("X utf8", None, "OPTION"), ("O", None, "OPTION"), ("O", None, "OPTION")],
     exclude_binaries=True,
     name="devhook",
 )
-COLLECT(executable, binaries, analysis.datas, strip=True, name="devhook")
+COLLECT(executable, binaries, analysis.datas, [("modules", modules, "DATA")], strip=True, name="devhook")

@@ -1,6 +1,7 @@
 """Compiles the packaged build's modules into one file: the size of an index, the index, and their code."""
 
 import _imp
+import ast
 import marshal
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,4 +24,23 @@ def write_archive(path: str, sources: Mapping[str, str]) -> None:
 
 def _compiled(name: str, source: bytes, is_package: bool) -> bytes:
     file = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
-    return marshal.dumps(compile(source, file, "exec", dont_inherit=True, optimize=2))
+    tree = ast.parse(source, file)
+    if name.startswith("tomllib."):
+        _drop_string_annotations(tree)
+    return marshal.dumps(compile(tree, file, "exec", dont_inherit=True, optimize=2))
+
+
+def _drop_string_annotations(tree: ast.Module) -> None:
+    """Undoes `from __future__ import annotations`, and drops the functions' annotations, which relied on it.
+
+    A NamedTuple compiles each annotation that is a string, and the first compile() of a process creates
+    every class of the ast module. That is a third of what it costs to read a policy.
+    """
+    tree.body = [
+        node for node in tree.body if not (isinstance(node, ast.ImportFrom) and node.module == "__future__")
+    ]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.arg):
+            node.annotation = None

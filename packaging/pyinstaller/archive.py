@@ -8,6 +8,9 @@ from pathlib import Path
 
 # PyInstaller's name for the source of a namespace package, which has none.
 NO_SOURCE = "-"
+# Python 3.11's datetime.py defines each class in Python, and then replaces it like this. From 3.12 it only
+# does this. tomllib imports it.
+DATETIME = b"from _datetime import *"
 
 
 def write_archive(path: str, sources: Mapping[str, str]) -> None:
@@ -24,21 +27,18 @@ def write_archive(path: str, sources: Mapping[str, str]) -> None:
 
 def _compiled(name: str, source: bytes, is_package: bool) -> bytes:
     file = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
-    tree = ast.parse(source, file)
+    tree = ast.parse(DATETIME if name == "datetime" else source, file)
+    if name.startswith(("devhook.", "tomllib.")):
+        _drop_function_annotations(tree)
     if name.startswith("tomllib."):
-        _drop_string_annotations(tree)
+        # This import turns a NamedTuple's annotations into strings, which it compiles, and a process's first
+        # compile() creates every class of the ast module. That was a third of the cost of a policy.
+        tree.body = [node for node in tree.body if getattr(node, "module", "") != "__future__"]
     return marshal.dumps(compile(tree, file, "exec", dont_inherit=True, optimize=2))
 
 
-def _drop_string_annotations(tree: ast.Module) -> None:
-    """Undoes `from __future__ import annotations`, and drops the functions' annotations, which relied on it.
-
-    A NamedTuple compiles each annotation that is a string, and the first compile() of a process creates
-    every class of the ast module. That is a third of what it costs to read a policy.
-    """
-    tree.body = [
-        node for node in tree.body if not (isinstance(node, ast.ImportFrom) and node.module == "__future__")
-    ]
+def _drop_function_annotations(tree: ast.Module) -> None:
+    """Only type checkers read them, yet Python evaluates them at every start."""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
             node.returns = None

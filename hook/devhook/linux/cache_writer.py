@@ -5,6 +5,7 @@ import re
 import struct
 import sys
 from bisect import bisect_left
+from functools import lru_cache
 
 from devhook.linux.loader_formats import CACHE_FLAGS, NEW_CACHE, PATH_MAX, Damaged, cache_table
 
@@ -70,6 +71,8 @@ def _is_same(listed: bytes, path: bytes) -> bool:
     return path in (listed, b"/usr" + listed)
 
 
+# Every search passes the same few entries.
+@lru_cache
 def _order(name: bytes) -> list[tuple[bool, int]]:
     """glibc compares runs of digits as numbers, and puts them after any other character."""
     return [

@@ -20,7 +20,7 @@ _COMPARISONS = {
     ">=": operator.ge,
 }
 _MAX_LENGTH = 65536
-_COMPAT_CHOICE = re.compile(r"brand=\w+,driver>=\d+,driver<\d+")
+_COMPAT_CHOICE = r"brand=\w+,driver>=\d+,driver<\d+"
 # From CUDA 11, a program mostly runs on any driver of its major version.
 _FIRST_WITH_MINOR_COMPATIBILITY = 11
 
@@ -76,7 +76,7 @@ def _without_compat_choices(requirement: str) -> str:
     first, *others = requirement[:_MAX_LENGTH].split() or [""]
     if not first.lower().startswith("cuda>="):
         return requirement
-    return " ".join([first, *(choice for choice in others if not _COMPAT_CHOICE.fullmatch(choice.lower()))])
+    return " ".join([first, *(each for each in others if not re.fullmatch(_COMPAT_CHOICE, each.lower()))])
 
 
 def cuda_version(grant: Grant) -> Iterator[Finding]:

@@ -1,13 +1,13 @@
 # PyInstaller runs this as Python, with its own classes in scope.
 import os
+import runpy
 import sys
 import sysconfig
 import zipfile
 
 from PyInstaller.utils.hooks import collect_data_files
 
-sys.path.insert(0, SPECPATH)
-from archive import write_archive
+write_archive = runpy.run_path(f"{SPECPATH}/archive.py")["write_archive"]
 
 UNUSED = [
     # structlog would import rich, and jsonschema its optional checkers, if the build machine had them.
@@ -39,6 +39,9 @@ UNUSED = [
     "_codecs_jp",
     "_codecs_kr",
     "_codecs_tw",
+    # Loading these takes longer than the little that a start asks of their Python equivalents.
+    "_bisect",
+    "_typing",
 ]
 
 analysis = Analysis(

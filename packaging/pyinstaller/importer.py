@@ -1,7 +1,7 @@
 """Runs before the launcher, and lets Python import from the archive that archive.py wrote.
 
 PyInstaller's own importer reads its index an item at a time, and reopens and inflates its archive for
-each module. That costs a sixth of a start.
+each module. That costs a seventh of a start.
 """
 
 import marshal
@@ -12,14 +12,22 @@ import sys
 from _frozen_importlib import ModuleSpec
 from _frozen_importlib_external import SourcelessFileLoader
 
-CodeType = type((lambda: None).__code__)
 HOME: str = vars(sys)["_MEIPASS"]
+
+
+def above_streams(fd: int) -> int:
+    """If the caller closed a standard stream, the archive must not be read or replaced as that stream."""
+    if fd > 2:
+        return fd
+    higher = above_streams(os.dup(fd))
+    os.close(fd)
+    return higher
 
 
 class Archive:
     def __init__(self, path: str) -> None:
         # It stays open, so that a running program keeps its own modules when the package is upgraded.
-        self.fd = os.open(path, os.O_RDONLY)
+        self.fd = above_streams(os.open(path, os.O_RDONLY))
         size = int.from_bytes(os.pread(self.fd, 4, 0))
         self.index: dict[str, tuple[int, int, bool]] = marshal.loads(os.pread(self.fd, size, 4))
         self.start = 4 + size
@@ -36,17 +44,17 @@ class Archive:
         spec.has_location = True
         return spec
 
-    def code(self, name: str) -> CodeType:
+    def code(self, name: str) -> object:
         offset, size, _ = self.index[name]
-        code: CodeType = marshal.loads(os.pread(self.fd, size, self.start + offset))
-        return code
+        return marshal.loads(os.pread(self.fd, size, self.start + offset))
 
 
 class Loader(SourcelessFileLoader):
-    def get_code(self, fullname: str) -> CodeType:
+    def get_code(self, fullname: str) -> object:  # type: ignore[override]
         return ARCHIVE.code(fullname)
 
 
 ARCHIVE = Archive(f"{HOME}/modules")
 sys.meta_path.insert(0, ARCHIVE)
+# As PyInstaller's importer would. devhook asks it how to run itself again.
 vars(sys)["frozen"] = True

@@ -108,3 +108,27 @@ def test_programs_that_it_starts_do_not_inherit_its_library_path(machine):
 
 def test_wrapper_starts_a_container(machine):
     assert "uverbs1" in usable(Bundle(machine, MELLANOX_VISIBLE_DEVICES="1").through_wrapper().run())
+
+
+def test_running_program_keeps_its_own_modules_through_an_upgrade(machine):
+    machine.run("mkfifo", policy := "/srv/work/policy.toml", check=True)
+    listing = machine.spawn(PROGRAM, "list", "--policy", policy)
+
+    # This opens once the program has started, and it imports tomllib only after reading.
+    with machine.path(policy).open("w") as pipe:
+        machine.write("/usr/lib/devhook/_internal/modules", "of another version")
+        pipe.write("deny = []\n")
+
+    assert "mlx5_0" in listing.stdout.read() and listing.wait() == 0
+
+
+def test_date_in_a_policy_is_read_and_rejected(machine):
+    machine.set_policy("enforce = 2026-01-02T03:04:05Z\n")
+
+    assert "enforce: datetime.datetime(2026" in refusal(Bundle(machine, MELLANOX_VISIBLE_DEVICES="0").run())
+
+
+def test_closed_stream_stays_closed(machine):
+    done = machine.run("sh", "-c", f"exec {PROGRAM} prestart <&-")
+
+    assert "standard input: Bad file descriptor" in done.stderr

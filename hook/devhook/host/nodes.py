@@ -2,6 +2,7 @@
 
 import os
 import stat
+from functools import cache
 
 from devhook.host import Host
 from devhook.model.checks import unreadable
@@ -76,5 +77,7 @@ def character_major(host: Host, name: str) -> str:
     return next((row[0] for row in map(str.split, characters.splitlines()) if row[1:] == [name]), "")
 
 
+# Thousands of nodes can share one.
+@cache
 def udev_remedy(subsystem: str) -> str:
     return f"udevadm trigger --action=add --subsystem-match={subsystem}"

@@ -4,13 +4,13 @@ import os
 import shlex
 import shutil
 import subprocess
-import time
 from contextlib import contextmanager
-from pathlib import Path
 
 from devhook.samples import SimulatedHost, gpu_node
+from tests.support.cgroups import make_cgroup
 from tests.support.machine import SYSTEM_PATH, USER, SimulatedMachine
 from tests.support.tools import REPO, need, need_root, need_tool
+from tests.support.waiting import eventually
 
 from .pyxis import Pyxis
 
@@ -70,27 +70,6 @@ for controller in {" ".join(CONTROLLERS)}; do
 done
 exec slurmd -D
 """
-
-
-def eventually(look, what, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (seen := look()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.2)
-    return seen
-
-
-def make_cgroup(cleanup, controller):
-    cgroup = Path("/sys/fs/cgroup", controller, f"devhook-slurm-{os.urandom(4).hex()}")
-    cgroup.mkdir()
-    cleanup.callback(remove_cgroup, cgroup)
-    return cgroup
-
-
-def remove_cgroup(top):
-    eventually(lambda: not any(file.read_text() for file in top.rglob("tasks")), f"{top} to empty")
-    for directory, _, _ in os.walk(top, topdown=False):
-        os.rmdir(directory)
 
 
 class Member(SimulatedMachine):

@@ -2,7 +2,9 @@
 
 import pytest
 
-from .cluster import IDLE, eventually
+from tests.support.waiting import eventually
+
+from .cluster import IDLE
 
 UVERBS = "/dev/infiniband/uverbs1"
 

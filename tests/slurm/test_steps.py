@@ -6,8 +6,7 @@ from collections import defaultdict
 import pytest
 
 from tests.support.machine import USER
-
-from .cluster import eventually
+from tests.support.waiting import eventually
 
 AUTO = {"NVIDIA_VISIBLE_DEVICES": "all", "MELLANOX_VISIBLE_DEVICES": "auto"}
 ONE_GPU_EACH = ("--label", "--gpus-per-task=1")

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
+from devhook.health import examine
 from devhook.inventory import Inventory
 from devhook.inventory.changes import read_changes
 from devhook.model.target import Given
 from devhook.policy import Policy
 from devhook.samples import amd_slingshot, gpu_node, six_adapters
 from devhook.samples.builder import KFD_TOPOLOGY, SimulatedHost
-from devhook.slurm.faults import examine
 from devhook.snapshot import SnapshotHost
 from devhook.snapshot.capture import capture
 from tests.support.plans import chosen, given, plan_for, refused

@@ -3,12 +3,12 @@
 import pytest
 
 from devhook.families.allocation import ids_on_node
+from devhook.health import examine
 from devhook.inventory import Inventory
 from devhook.model.target import Given
 from devhook.policy import Policy
 from devhook.records.holders import _slurm_job
 from devhook.samples import SimulatedHost, gpu_node
-from devhook.slurm.faults import examine
 from devhook.snapshot import SnapshotHost
 from tests.support.plans import chosen, plan_for
 

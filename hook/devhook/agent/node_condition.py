@@ -8,11 +8,11 @@ from devhook.agent.cluster import Cluster, Condition
 from devhook.agent.log import log
 from devhook.errors import BadInput, Finding, explain
 from devhook.families import FAMILIES
+from devhook.health import examine
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux.child import run_in_child
 from devhook.policy import POLICY_PATH, load_policy
-from devhook.slurm.faults import examine
 
 DIRECTORIES = [
     os.path.dirname(POLICY_PATH),

@@ -4,13 +4,13 @@ import os
 from argparse import Namespace
 
 from devhook.errors import DONE, REFUSED, BadInput, explain, printable, shorten
+from devhook.health import examine
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux.child import run_in_child
 from devhook.policy import load_policy
 from devhook.report import journal
 from devhook.slurm import control
-from devhook.slurm.faults import examine
 
 # Node Health Check drains a node whose checks take 30 seconds.
 _TIME_LIMIT = 25

@@ -1,4 +1,4 @@
-"""What a node is drained for: faults seen in a device, which no user and no policy file can cause."""
+"""What takes a node out of service: faults seen in a device, which no user and no policy file can cause."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple

@@ -32,6 +32,7 @@ version = 2
   runtime_type = "io.containerd.runc.v2"
   options = {{ BinaryName = "/usr/bin/crun" }}
 """
+IMPORTING = 'version = 2\nimports = ["/etc/containerd/conf.d/*.toml"]\n'
 CONFIGS = {
     "none": None,
     "empty": "",
@@ -39,7 +40,17 @@ CONFIGS = {
     "other tables": f'version = 2\n[{CRI}.cni]\nbin_dir = "/usr/lib/cni"\n[debug]\nlevel = "warn"\n',
     "two runtimes": TWO_RUNTIMES,
     "Windows": TWO_RUNTIMES.replace("\n", "\r\n"),
-    "imported": 'version = 2\nimports = ["/etc/containerd/conf.d/*.toml"]\n',
+    "v2 tables with no version": TWO_RUNTIMES.replace("version = 2", ""),
+    "imported": IMPORTING,
+    "imported with no version": IMPORTING,
+    "imported thrice": IMPORTING,
+    "replaced by an import": TWO_RUNTIMES.replace("version = 2\n", IMPORTING),
+}
+IMPORTS = {
+    "imported": [TWO_RUNTIMES],
+    "imported with no version": [TWO_RUNTIMES.replace("version = 2", "")],
+    "imported thrice": [TWO_RUNTIMES] * 3,
+    "replaced by an import": [f'version = 2\n[{CRI}.registry]\nconfig_path = "/etc/certs"\n'],
 }
 
 
@@ -82,8 +93,8 @@ def containerd(machine):
 def test_install_changes_only_the_binaries_and_uninstall_puts_back_every_byte(machine, containerd, kind):
     if CONFIGS[kind] is not None:
         machine.write(CONFIG, CONFIGS[kind], 0o640)
-    if kind == "imported":
-        machine.write("/etc/containerd/conf.d/site.toml", TWO_RUNTIMES)
+    for number, text in enumerate(IMPORTS.get(kind, ())):
+        machine.write(f"/etc/containerd/conf.d/{number}.toml", text)
     files, (binaries, settings) = containerd.files(), containerd.settings()
     assert "does not go through" in containerd.devhook("doctor", "--engine=containerd").stdout
     assert "containerd" not in containerd.devhook("doctor").stdout.replace("install containerd", "")
@@ -129,6 +140,29 @@ def test_uninstall_keeps_what_others_have_changed_since(machine, containerd):
     )
     assert list(containerd.files()) == [machine.path(CONFIG)]
     assert machine.path(CONFIG).read_text().split() == expected.split()
+
+
+def test_uninstall_keeps_a_script_that_another_file_names(machine, containerd):
+    machine.write(CONFIG, TWO_RUNTIMES.replace("version = 2\n", IMPORTING))
+    containerd.devhook("install", "containerd", check=True)
+    machine.write("/etc/containerd/conf.d/copy.toml", TWO_RUNTIMES.replace('= ""', f'= "{SCRIPT}"'))
+
+    assert f"{SCRIPT} stays" in containerd.devhook("uninstall", "containerd", check=True).stdout
+
+    assert machine.run(SCRIPT, "--version").stdout.startswith("runc")
+
+
+def test_edit_that_containerd_cannot_read_is_undone(machine, containerd):
+    machine.write(CONFIG, TWO_RUNTIMES)
+    real = containerd.env["PATH"].partition(":")[0]
+    fussy = f'#!/bin/sh\n! grep -q devhook {CONFIG} && exec {real}/containerd "$@"\n'
+    machine.write("/srv/work/fussy/containerd", fussy, 0o755)
+    containerd.env["PATH"] = f"/srv/work/fussy:{SYSTEM_PATH}"
+
+    done = containerd.devhook("install", "containerd")
+
+    assert (done.returncode, "was undone" in done.stderr) == (2, True), done.stderr
+    assert containerd.files() == {machine.path(CONFIG): TWO_RUNTIMES.encode()}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, BadInput
-from devhook.install import containerd, stock_hooks
+from devhook.install import containerd, containerd_config, stock_hooks
 from devhook.install.changes import Changes, Content, Ledger, content_of
 from devhook.install.diagnosis import (
     OPEN_POLICY,
@@ -34,7 +34,7 @@ def run_install(options: Namespace) -> int:
         )
     changes, faults = ledger.claim(engine, _wanted_files(engine, options.prefix, ledger)), []
     if not options.dry_run:
-        ledger.commit(changes)
+        _commit(engine, ledger, changes)
         faults = list(wiring_faults(engine))
     notes = [f"still not wired in: {fault}" for fault in faults]
     if changes and engine == "crio":
@@ -43,6 +43,19 @@ def run_install(options: Namespace) -> int:
         notes.append("restart containerd; pods that start after that are checked")
     _report(options, changes, notes)
     return REFUSED if faults else DONE
+
+
+def _commit(engine: str, ledger: Ledger, changes: Changes) -> None:
+    """containerd would not start with a configuration that it cannot read, so such an edit is undone."""
+    former, undoing = Ledger(), {path: content_of(path) for path in reversed(changes)}
+    ledger.commit(changes)
+    if engine == "containerd":
+        try:
+            containerd_config.effective_config()
+        except BadInput as error:
+            former.directories = ledger.directories
+            former.commit(undoing)
+            raise BadInput(f"the edit was undone, because {error}; set BinaryName by hand") from None
 
 
 def run_uninstall(options: Namespace) -> int:
@@ -68,7 +81,7 @@ def _uninstall_containerd(options: Namespace, ledger: Ledger) -> int:
     rewritten = ledger.claim("containerd", in_use)
     if not options.dry_run:
         ledger.commit(rewritten)
-    advice = "restart containerd, and uninstall again once the pods that run now have ended"
+    advice = "restart containerd, and uninstall again once no configuration names it and its pods have ended"
     _report(
         options, changes | rewritten, [f"{path} stays, and passes every call on; {advice}" for path in in_use]
     )

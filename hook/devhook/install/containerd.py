@@ -66,21 +66,24 @@ def scripts_in_use(ledger: Ledger) -> dict[str, Content]:
     """Those that containerd or a container may still call, each rewritten to pass every call on."""
     if not (scripts := _scripts(ledger)):
         return {}
-    config = {}
+    config, others_files = {}, []
     with suppress(BadInput):
         config = containerd_config.effective_config()
+        ours = ledger.paths_of("containerd")
+        files = containerd_config.documents(config)
+        others_files = [path for path in files if os.path.realpath(path) not in ours]
     socket = config.get("grpc", {}).get("address", "/run/containerd/containerd.sock")
     tasks = glob.glob(
         f"{config.get('state', '/run/containerd')}/io.containerd.runtime.v2.task/*/*/options.json"
     )
-    of_containers = "".join(map(read_attribute, tasks))
+    named_elsewhere = "".join(map(read_attribute, tasks + others_files))
 
     def is_in_use(script: str) -> bool:
         # containerd makes its socket when it starts, which is when it reads its configuration.
         is_loaded = exists(socket) and (
             bool(_wrapper_called_by(script)) or os.stat(socket).st_mtime <= os.stat(script).st_mtime
         )
-        return is_loaded or script in of_containers
+        return is_loaded or script in named_elsewhere
 
     return {
         script: _script(_runtime_of(script)) for script in scripts if exists(script) and is_in_use(script)

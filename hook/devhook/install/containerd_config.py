@@ -50,26 +50,36 @@ def binaries(config: Json) -> dict[str, str]:
     }
 
 
+def documents(config: Json) -> dict[str, Json]:
+    """Each file, in the order of reading. Before containerd 2, the dump lists the imports at random."""
+    found: dict[str, Json] = {}
+    # containerd may import more by default than the files say.
+    for pending in ([CONFIG], sorted(_imports(CONFIG, config))):
+        for path in pending:
+            if path not in found and exists(path):
+                found[path] = parse_toml(read_document(path), path)
+                pending += _imports(path, found[path])
+    return found
+
+
 def file_for(runtime: str, config: Json) -> str:
     """The last file that defines it. Before containerd 2, one file's CRI table replaces another's."""
-    imported = (
-        path
-        for pattern in config.get("imports") or ()
-        for path in sorted(glob.glob(os.path.join(os.path.dirname(CONFIG), pattern)))
-    )
-    paths = dict.fromkeys((CONFIG, *imported))
-    documents = {path: parse_toml(read_document(path), path) for path in paths if exists(path)}
-    defining = [path for path, each in documents.items() if runtime in _runtimes(each)]
-    with_table = [path for path, each in documents.items() if each.get("plugins", {}).keys() & _TABLES]
+    files, are_merged = documents(config), config.get("version", 1) > 2
+    defining = [path for path, each in files.items() if are_merged and runtime in _runtimes(each)]
+    with_table = [path for path, each in files.items() if each.get("plugins", {}).keys() & _TABLES]
     return os.path.realpath((defining or with_table or [CONFIG])[-1])
 
 
 def with_binaries(text: str, wanted: Mapping[str, str]) -> str:
+    # An imported file need not say its version.
+    main = parse_toml(read_document(CONFIG), CONFIG) if exists(CONFIG) else {"version": 2}
+
     def change(document: Any) -> None:
-        table = _TABLES[max(1, min(document.get("version", 1), len(_TABLES))) - 1]
+        version = document.get("version", main.get("version", 1))
+        table = _TABLES[max(1, min(version, len(_TABLES))) - 1]
         for name, binary in wanted.items():
             path = ("plugins", table, "containerd", "runtimes", name)
-            if name not in _runtimes(document):
+            if name not in _runtimes(document, (table,)):
                 _set(document, (*path, "runtime_type"), _RUNC)
             _set(document, (*path, "options", "BinaryName"), binary)
 
@@ -85,8 +95,13 @@ def with_binaries_replaced(text: str, replacements: Mapping[str, str]) -> str:
     return _edited(text, change)
 
 
-def _runtimes(config: Any) -> Any:
-    tables = (config.get("plugins", {}).get(name, {}).get("containerd", {}) for name in reversed(_TABLES))
+def _imports(path: str, document: Json) -> list[str]:
+    patterns = (os.path.join(os.path.dirname(path), each) for each in document.get("imports") or ())
+    return [os.path.normpath(found) for pattern in patterns for found in sorted(glob.glob(pattern))]
+
+
+def _runtimes(config: Any, names: tuple[str, ...] = _TABLES) -> Any:
+    tables = (config.get("plugins", {}).get(name, {}).get("containerd", {}) for name in reversed(names))
     return next((table["runtimes"] for table in tables if "runtimes" in table), {})
 
 

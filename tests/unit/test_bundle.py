@@ -1,10 +1,11 @@
 """What a config.json says about its container."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from devhook.families.nvidia.request import toolkit_serves
+from devhook.families.nvidia import request
 from devhook.oci.bundle import Bundle
 from devhook.oci.target import target_of
 
@@ -66,6 +67,10 @@ def test_memlock_is_the_specs_or_the_runtimes_unless_a_capability_lifts_it(targe
     assert target({"rlimits": [{"type": "RLIMIT_MEMLOCK", "soft": 5, "hard": 9}]}).memlock == 5
     assert target(lifted).memlock is None
     assert target({**lifted, "user": {"uid": 1000}}).memlock == 65536
+
+
+def toolkit_serves(target):
+    return request.toolkit_serves(SimpleNamespace(target=target, by_default=False))
 
 
 def test_cdi_hooks_mean_that_the_toolkit_serves_it(target):

@@ -113,7 +113,8 @@ def _cover(root: Root, directory: str, keep: set[str], label: str) -> None:
         if kept:
             with root.open(directory) as cover:
                 for name in kept:
-                    _carry_over(place.fd, cover.fd, name)
+                    with Place(place.fd, f"{directory}/{name}"):  # So that an error names the entry.
+                        _carry_over(place.fd, cover.fd, name)
                 if read_only:
                     make_read_only(cover.fd)
 

@@ -269,6 +269,7 @@ def test_helm_rejects_a_mistake_in_the_policy_and_takes_the_values_for_openshift
         return chart.helm("template", chart.path, "--set=image.repository=devhook", *options, check=False)
 
     assert "memlock" in rendered("--set=policy.checks.memlock=refuze").stderr
+    assert "in quotes" in rendered("--set-json=image.tag=20261229").stderr
     assert "image.repository" in chart.helm("template", chart.path, check=False).stderr
     manifests = rendered(
         "-n", "default", "-f", f"{chart.path}/values-openshift.yaml", "--set=policy.expect.rdma=8"

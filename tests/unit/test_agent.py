@@ -1,5 +1,6 @@
 """The agent's answers to a stand-in runtime, for what tests/kubernetes cannot make a real one do."""
 
+import os
 import socket
 import struct
 import sys
@@ -13,6 +14,7 @@ from devhook.agent.host_copy import HostCopy
 from devhook.agent.messages import NRI, TTRPC
 from devhook.agent.plugin import Plugin, PodContainer
 from devhook.errors import BadInput, Finding
+from devhook.linux.events import Events
 from devhook.policy import CLUSTER_POLICY, load_policy
 from tests.support.machine import GUARD
 
@@ -91,7 +93,8 @@ def test_hook_goes_once_to_what_asks_for_a_device_or_holds_one(runtime, containe
 def test_no_error_of_its_own_fails_a_creation_or_leaves_it_unchecked(runtime, set_policy, monkeypatch):
     set_policy("kubernetes.tune = true")
     monkeypatch.setattr(adjustment, "plan_grants", None)
-    assert runtime.create(**HOLDING) == adjustment.hook_only(["/opt/devhook"])
+    untuned = runtime.create(**HOLDING)
+    assert untuned.hooks == adjustment.hook_only(["/opt/devhook"]).hooks and untuned.rlimits
     set_policy("not TOML")
     assert runtime.create(**HOLDING) == adjustment.hook_only(["/opt/devhook"])
 
@@ -163,23 +166,75 @@ def test_event_that_cannot_be_posted_is_tried_again_and_holds_up_no_other(monkey
     assert posted == ["b", "a"]
 
 
-def test_copy_is_mended_replaced_and_removed_and_others_files_stay(tmp_path):
-    build, top = tmp_path / "build", tmp_path / "host"
-    build.mkdir(), top.mkdir()
+@pytest.fixture
+def start_agent(tmp_path, monkeypatch):
+    """Installs a stand-in build, and makes this process its agent. Returns the copy."""
+    build = tmp_path / "build"
+    build.mkdir()
+
+    def start(release, policy=None):
+        (build / "devhook").write_text(release)
+        copy = HostCopy(str(tmp_path / "host"))
+        with copy.installed(build, policy or {}) as own:
+            monkeypatch.setattr(sys, "executable", str(own / "devhook"))
+        return copy
+
+    return start
+
+
+def test_copy_is_mended_replaced_and_removed_and_others_files_stay(tmp_path, start_agent):
+    top = tmp_path / "host"
+    top.mkdir()
     (top / "build-notes").write_text("not ours")
-    copy, program = HostCopy(str(top)), top / "current/devhook"
+    program = top / "current/devhook"
 
     for release in ("one", "one", "two"):
-        (build / "devhook").write_text(release)
-        copy.install(build, {})
+        (copy := start_agent(release)).take_over()
         assert program.read_text() == release
         program.write_text("cut short by a power cut")
     assert len(list(top.iterdir())) == 4
-    copy.prune()
+    copy.look_after()
     assert len(list(top.iterdir())) == 3 and program.exists()
     copy.remove()
 
     assert [path.name for path in top.iterdir()] == ["build-notes"]
+
+
+def test_policy_of_an_upgrade_that_fails_or_is_rolled_back_is_not_in_force(
+    tmp_path, start_agent, monkeypatch
+):
+    in_force, others = tmp_path / "host/current" / CLUSTER_POLICY, []
+    monkeypatch.setattr("devhook.agent.host_copy._others_builds", lambda: others)
+    start_agent("one", {"enforce": False}).look_after()
+    others.append(in_force.resolve().parent)
+
+    (new := start_agent("one", {"enforce": True})).look_after()
+    assert in_force.read_text() == '{"enforce": false}'
+    new.take_over()
+    assert in_force.read_text() == '{"enforce": true}'
+
+    monkeypatch.setattr(sys, "executable", str(others.pop() / "devhook"))
+    new.look_after()
+    assert in_force.read_text() == '{"enforce": false}'
+
+
+def test_agent_does_not_start_on_a_host_that_cannot_run_its_hook(devhook, monkeypatch):
+    monkeypatch.setattr("devhook.oci.spec_entries._IF_INSTALLED", ["/no/sh"])
+
+    status, _, said = devhook("agent")
+
+    assert (status, "cannot run the hook" in said) == (2, True), said
+
+
+def test_use_of_a_device_is_no_change_to_wait_for(tmp_path):
+    events = Events(["/dev/no-such-family", str(tmp_path)], of_kernel=False)
+    open(os.devnull, "w").close()
+    assert not events.wait(0)
+
+    (tmp_path / "policy.toml").touch()
+    events.wait(0)
+    open(tmp_path / "policy.toml", "a").close()
+    assert events.wait(0)
 
 
 def test_clusters_policy_counts_only_where_the_host_has_none(tmp_path, monkeypatch, set_policy):

@@ -27,6 +27,7 @@ _MEMLOCK, _UNLIMITED = "RLIMIT_MEMLOCK", 2**64 - 1
 _CAP_SYS_RESOURCE = 1 << 24
 # The runtime drops a plugin that takes 2 seconds to answer.
 _TIME_LIMIT = 1
+_ADAPTER_NODES = tuple(each for family in FAMILIES if family.role == ADAPTER for each in family.node_prefixes)
 
 
 def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -> Any:
@@ -43,7 +44,9 @@ def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -
             holds_adapter, tuning = run_in_child(lambda: _tuning(Request(env), policy, target), _TIME_LIMIT)
         except OSError as error:
             log.warning("cannot tune", pod=f"{pod.namespace}/{pod.name}", error=explain(error))
-            return adjust
+            holds_adapter, tuning = False, {}
+        # One that has moved to the pod's network namespace is no longer in the host's sysfs.
+        holds_adapter |= target.holds_under(_ADAPTER_NODES)
         adjust.env.extend(NRI.Variable(key=key, value=tuning[key]) for key in tuning if key not in env)
         if holds_adapter and runtime_pid and all(limit.type != _MEMLOCK for limit in container.rlimits):
             highest = highest_memlock(runtime_pid)
@@ -70,10 +73,8 @@ def _tuning(request: Request, policy: Policy, target: Target) -> tuple[bool, dic
     """Whether the container will hold an adapter, and the variables that name those which it will."""
     grants = plan_grants(Inventory(Host()).read(request, policy, target))
     held = [grant for grant in grants if grant.held and family_named(grant.family).role == ADAPTER]
-    # One that has moved to the pod's network namespace is no longer in the host's sysfs.
-    prefixes = tuple(each for family in FAMILIES if family.role == ADAPTER for each in family.node_prefixes)
     tunings = (reports_of(family_named(grant.family)).tuning(grant) for grant in held)
-    return bool(held) or target.holds_under(prefixes), {k: v for each in tunings for k, v in each.items()}
+    return bool(held), {k: v for each in tunings for k, v in each.items()}
 
 
 def _as_config(container: Any) -> Config:

@@ -1,7 +1,7 @@
 """A pod's copy of the packaged build on its host, where the runtime can run it as a hook.
 
-Each build has its own directory, and the link `current` leads to the newest. So an upgrade changes no file
-that a running hook has yet to load.
+Each build has its own directory, with its policy, and the link `current` leads to the one that is in force.
+So an upgrade changes no file that a running hook has yet to load, and one that fails changes nothing.
 """
 
 import fcntl
@@ -35,11 +35,15 @@ class HostCopy:
         self._top = Path(directory)
         self._current = self._top / "current"
         self.command = [str(self._current / "devhook")]
+        self._is_leaving = False
 
-    def install(self, build: Path, policy: Json) -> None:
+    @contextmanager
+    def installed(self, build: Path, policy: Json) -> Iterator[Path]:
+        """Yields the copy, which no other agent prunes until it runs or the block ends."""
         self._top.mkdir(0o755, parents=True, exist_ok=True)
-        digest = _digest(build)
-        copy, draft = self._top / f"build-{digest}", self._top / f"build-{digest}.new"
+        digest, policy_text = _digest(build), json.dumps(policy)
+        copy = self._top / f"build-{hashlib.sha256(digest + policy_text.encode()).hexdigest()[:16]}"
+        draft = copy.with_suffix(".new")
         with self._alone():
             # A power cut may have damaged an earlier copy.
             if _digest(copy) != digest:
@@ -47,34 +51,48 @@ class HostCopy:
                 shutil.copytree(build, draft, symlinks=True, copy_function=shutil.copy)
                 shutil.rmtree(copy, ignore_errors=True)
                 draft.rename(copy)
-            write_atomically(str(copy / CLUSTER_POLICY), json.dumps(policy))
+            write_atomically(str(copy / CLUSTER_POLICY), policy_text)
+            yield copy
+
+    def take_over(self) -> None:
+        """Put the build that this agent runs in force."""
+        with self._alone():
+            if self._is_leaving:
+                return
             link = self._current.with_suffix(".new")
             link.unlink(missing_ok=True)
-            link.symlink_to(copy.name)
+            link.symlink_to(Path(sys.executable).parent.name)
             link.rename(self._current)
 
+    def look_after(self) -> None:
+        # As at the first start, or after an upgrade was rolled back.
+        if self._current.resolve() not in {*_others_builds(), Path(sys.executable).parent}:
+            self.take_over()
+        self.prune()
+
     def prune(self) -> None:
-        """Remove the builds that are not current, and that no other process runs."""
+        """Remove the builds that are not current, and that nothing runs."""
         with self._alone():
-            kept = {self._current.resolve(), *_running_builds()}
+            kept = {self._current.resolve(), Path(sys.executable).parent, *_others_builds()}
             for build in self._builds():
                 if build.resolve() not in kept:
                     shutil.rmtree(build)
 
     def remove(self) -> None:
         """Hooks that have begun get time to end. Whatever else is in the directory stays."""
-        self._current.unlink(missing_ok=True)
-        deadline = time.monotonic() + _HOOKS_END_WITHIN
-        while self._builds() and time.monotonic() < deadline:
+        with self._alone():
+            self._is_leaving = True
+            self._current.unlink(missing_ok=True)
+        builds, deadline = {each.resolve() for each in self._builds()}, time.monotonic() + _HOOKS_END_WITHIN
+        while time.monotonic() < deadline:
             time.sleep(0.2)
-            self.prune()
-        for build in self._builds():
-            shutil.rmtree(build)
+            if builds.isdisjoint(_others_builds()):
+                break
+        with self._alone():
+            for build in self._builds():
+                shutil.rmtree(build)
         with suppress(OSError):
             self._top.rmdir()
-
-    def is_outdated(self) -> bool:
-        return self._current.resolve() != Path(sys.executable).parent
 
     def _builds(self) -> list[Path]:
         return [self._top / name for name in list_directory(str(self._top)) if _OUR_BUILD.fullmatch(name)]
@@ -103,24 +121,25 @@ def move_to_host(directory: str, policy: Json, arguments: list[str]) -> NoReturn
     os.set_inheritable(credentials, True)
     process.enter(1, "cgroup", "uts", "mnt")
     copy = HostCopy(directory)
-    copy.install(Path(f"/proc/self/fd/{build}"), policy)
-    argv = [*copy.command, *arguments, f"--credentials=/proc/self/fd/{credentials}"]
-    try:
-        os.execve(argv[0], argv, callers_environment())
-    except OSError as error:
-        copy.remove()
-        raise BadInput(f"cannot run {explain(error)}; is {directory} mounted noexec?") from None
+    with copy.installed(Path(f"/proc/self/fd/{build}"), policy) as own:
+        argv = [str(own / "devhook"), *arguments, f"--credentials=/proc/self/fd/{credentials}"]
+        try:
+            os.execve(argv[0], argv, callers_environment())
+        except OSError as error:
+            failure = explain(error)
+    copy.prune()
+    raise BadInput(f"cannot run {failure}; is {directory} mounted noexec?")
 
 
-def _digest(build: Path) -> str:
+def _digest(build: Path) -> bytes:
     digest = hashlib.sha256()
     for path in sorted(build.rglob("*")):
         if path.is_file() and CLUSTER_POLICY not in path.name:
             digest.update(os.fsencode(path.relative_to(build)) + path.read_bytes())
-    return digest.hexdigest()[:16]
+    return digest.digest()
 
 
-def _running_builds() -> Iterator[Path]:
+def _others_builds() -> Iterator[Path]:
     for pid in list_directory("/proc"):
         if pid.isdecimal() and int(pid) != os.getpid():
             with suppress(OSError):

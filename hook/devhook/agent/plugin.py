@@ -3,6 +3,7 @@
 import socket
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -27,9 +28,11 @@ class PodContainer(NamedTuple):
 
 
 class Plugin:
-    def __init__(self, socket_path: str, command: list[str]) -> None:
-        """`command` is how the runtime is to run devhook."""
-        self._socket_path, self._command = socket_path, command
+    def __init__(
+        self, socket_path: str, command: list[str], take_over: Callable[[], None] | None = None
+    ) -> None:
+        """`command` is how the runtime is to run devhook. `take_over` is called once it first answers."""
+        self._socket_path, self._command, self._take_over = socket_path, command, take_over
         # By id. A refused container is gone before its record is read, so they lapse only by age.
         self.containers: OrderedDict[str, PodContainer] = OrderedDict()
         self.is_connected = False
@@ -88,6 +91,9 @@ class Plugin:
     def _announce(self, configuration: Any, until_hung_up: ExitStack) -> None:
         log.info("connected", runtime=configuration.runtime, version=configuration.version)
         until_hung_up.enter_context(presence(configuration.runtime))
+        if self._take_over:
+            self._take_over()
+            self._take_over = None
 
     def _catch_up(self, snapshot: Any) -> Any:
         """A large node's pods and containers come in several parts."""

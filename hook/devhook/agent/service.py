@@ -47,7 +47,7 @@ def run_agent(
     _repeat("post Events", events.post_new, _until_change(pod_events.DIRECTORIES))
     _repeat("set the node's condition", condition.refresh, _until_change(node_condition.DIRECTORIES))
     if copy:
-        _repeat("look after the host's copy", lambda: _look_after(copy), lambda: time.sleep(_LOOK_AGAIN))
+        _repeat("look after the host's copy", copy.look_after, lambda: time.sleep(_LOOK_AGAIN))
         _repeat("report the host's policy", lambda: _report_policy(cluster), lambda: time.sleep(3600))
     stopping.wait()
 
@@ -61,12 +61,6 @@ def run_agent(
         # After any other stop, containers that were just created still get checked.
         if copy and daemon_set and cluster.is_being_deleted(daemon_set):
             _leave_no_trace(copy)
-
-
-def _look_after(copy: HostCopy) -> None:
-    # An outdated agent would take its own build for unused.
-    if not copy.is_outdated():
-        copy.prune()
 
 
 def _report_policy(cluster: Cluster) -> None:

@@ -7,10 +7,11 @@ import sys
 from argparse import Namespace
 
 from devhook.cli.options import open_leniently
-from devhook.errors import DONE, BadInput, shorten
+from devhook.errors import DONE, BadInput, explain, shorten
 from devhook.formats.judge import judge
-from devhook.linux.child import own_command
+from devhook.linux.child import own_command, run_program
 from devhook.model import Json
+from devhook.oci.spec_entries import agents_hook
 from devhook.policy import Policy, policy_schema
 
 _RETIRE_WITHIN = 120
@@ -45,12 +46,27 @@ def _run_agent(options: Namespace, policy: Json) -> int:
     if options.copy_to and not options.credentials:
         move_to_host(options.copy_to, policy, sys.argv[1:])
     copy = HostCopy(options.copy_to) if options.copy_to else None
-    plugin = Plugin(options.socket, copy.command if copy else own_command())
+    _try_hook()
+    plugin = (
+        Plugin(options.socket, copy.command, copy.take_over)
+        if copy
+        else Plugin(options.socket, own_command())
+    )
     collector = DeviceCollector(lambda: open_leniently(Namespace(host=None, policy=None)), True, None)
     metrics = output.listen(collector, options.listen, lambda: plugin.is_connected)
     run_agent(plugin, cluster, metrics, copy, options.daemon_set)
     # Other threads may be in the middle of a write, and this build's files may be gone.
     os._exit(DONE)
+
+
+def _try_hook() -> None:
+    """A hook that cannot run would fail each container that it is added to, even when only reporting."""
+    try:
+        status, said = run_program([*agents_hook(own_command())["args"], "--help"], 60)
+    except OSError as error:
+        status, said = 1, explain(error)
+    if status:
+        raise BadInput(f"this host cannot run the hook, which needs /bin/sh: {shorten(said)}")
 
 
 def _check_options(options: Namespace) -> None:

@@ -30,7 +30,8 @@ class Events:
             while not os.path.isdir(directory):
                 directory = os.path.dirname(directory)
             with suppress(FileNotFoundError):
-                syscalls.inotify_watch(self._inotify, directory)
+                # Every use of a device would count as a write, and our own look at it too.
+                syscalls.inotify_watch(self._inotify, directory, not f"{directory}/".startswith("/dev/"))
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether anything happened in that time."""

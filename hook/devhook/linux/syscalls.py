@@ -10,8 +10,9 @@ CAP_DAC_OVERRIDE, CAP_IPC_LOCK = 1, 14
 
 _AT_FDCWD = -100
 _AF_UNIX, _SOCK_DGRAM, _MSG_DONTWAIT = 1, 2, 0x40
-# Changed attributes, closed after writing, moved from, moved to, created, deleted.
-_IN_ANY_CHANGE = 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
+# Changed attributes, moved from, moved to, created, deleted.
+_IN_ENTRY_CHANGE = 0x4 | 0x40 | 0x80 | 0x100 | 0x200
+_IN_CLOSE_WRITE = 0x8
 _CLONE_INTO_CGROUP, _SIGCHLD = 1 << 33, 17
 _CAPABILITY_VERSION_3 = 0x20080522
 _PIDFD_OPEN, _CLONE3, _PIDFD_GETFD = 434, 435, 438  # On every architecture.
@@ -84,8 +85,9 @@ def inotify_init() -> int:
     return checked(libc.inotify_init1(os.O_CLOEXEC), "inotify")
 
 
-def inotify_watch(fd: int, directory: str) -> None:
-    checked(libc.inotify_add_watch(fd, os.fsencode(directory), _IN_ANY_CHANGE), directory)
+def inotify_watch(fd: int, directory: str, with_writes: bool) -> None:
+    mask = _IN_ENTRY_CHANGE | (_IN_CLOSE_WRITE if with_writes else 0)
+    checked(libc.inotify_add_watch(fd, os.fsencode(directory), mask), directory)
 
 
 def send_datagram(path: str, data: bytes) -> None:

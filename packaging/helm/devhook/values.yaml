@@ -25,6 +25,7 @@ affinity: {}
 # Nodes with devices are usually tainted.
 tolerations:
   - operator: Exists
+# GKE allows this class only in a namespace that has a ResourceQuota for it. "" means none.
 priorityClassName: system-node-critical
 resources:
   requests:
@@ -35,3 +36,9 @@ maxSurge: 10%
 podAnnotations:
   # Where the runtime requires the agent, the chart's own pods must be able to start without it.
   tolerate-missing-nri-plugins.noderesource.dev: "true"
+
+# Where the job runs that waits for the agents to clean up. If it tolerated every taint, it could land on a dead node.
+uninstallJob:
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []

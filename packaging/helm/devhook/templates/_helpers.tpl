@@ -15,15 +15,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "devhook.image" -}}
 {{- $repository := required "set image.repository to where you pushed the image from `make image`" .Values.image.repository -}}
+{{- if kindIs "float64" .Values.image.tag }}{{ fail "put image.tag in quotes, or YAML takes it for a number" }}{{ end -}}
 image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
-{{- end }}
-
-{{/* What the agent's pods and the uninstall job's have in common. */}}
-{{- define "devhook.placement" -}}
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-nodeSelector: {{ toJson .Values.nodeSelector }}
-affinity: {{ toJson .Values.affinity }}
-tolerations: {{ toJson .Values.tolerations }}
-enableServiceLinks: false
 {{- end }}

@@ -18,7 +18,11 @@ spec:
       labels: *agents
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      {{- include "devhook.placement" . | nindent 6 }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson .Values.affinity }}
+      tolerations: {{ toJson .Values.tolerations }}
+      enableServiceLinks: false
       serviceAccountName: {{ include "devhook.name" . }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
       # With these two, the agent enters the host's mount namespace, to see what the hook sees.

@@ -41,7 +41,10 @@ spec:
     metadata:
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      {{- include "devhook.placement" . | nindent 6 }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.uninstallJob.nodeSelector }}
+      tolerations: {{ toJson .Values.uninstallJob.tolerations }}
+      enableServiceLinks: false
       serviceAccountName: {{ $name }}
       restartPolicy: Never
       containers:

@@ -61,7 +61,9 @@ def _jobs_subjects(host: Host, survey: Survey, job: Mapping[str, str]) -> set[st
     subjects = set()
     for grant in survey.grants:
         family = family_named(grant.family)
-        found = readings(host, grant.scan.devices, family.gres, job.get(family.job_variable, ""), job)
+        # Without the family's lines in gres.conf, there is no telling which devices the ids mean.
+        ids = job.get(family.job_variable, "") if family.gres else ""
+        found = readings(host, grant.scan.devices, family.gres, ids, job)
         # Adapters that are no GRES are every job's. Once an allocated device has gone, ids tell nothing.
         subjects |= _subjects(grant, set().union(*found) or grant.held)
     return subjects

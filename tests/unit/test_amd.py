@@ -286,3 +286,15 @@ def test_snapshot_has_no_serial_number_and_replays_the_policy(denied):
     assert SERIAL[:-2] not in text and str(int(SERIAL, 16))[:-4] not in text
     assert given(plan_for(snapshot, amd="all")) == given(plan_for(host, policy, amd="all"))
     assert "policy denies it" in refused(plan_for(snapshot, amd="renderD129"))
+
+
+@pytest.mark.parametrize(("ids", "faults"), [("0", 1), ("2", 1), ("", 0)])
+def test_prolog_of_a_job_with_any_gpu_looks_at_them_all(monkeypatch, ids, faults):
+    monkeypatch.setattr("devhook.health.await_nodes", lambda nodes: None)
+    host = amd_slingshot()
+    host.files["/etc/slurm/gres.conf"] = "Name=gpu File=/dev/dri/renderD[130,131,128,129]\n"
+    del host.nodes["/dev/dri/renderD130"]
+
+    health = examine(Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": ids})
+
+    assert ["renderD130 is missing" in fault.text for fault in health.faults] == [True] * faults

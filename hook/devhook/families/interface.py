@@ -89,7 +89,7 @@ class Family(NamedTuple):
     cdi_variable: str = ""
     # The variable that tells a Slurm prolog which of its devices the job has.
     job_variable: str = ""
-    # Its name in Slurm's gres.conf.
+    # Its name in Slurm's gres.conf. Without one, the prolog of a job that has any looks at them all.
     gres: str = ""
     # Programs that give its devices as OCI hooks, with rules that must outlast devhook's own.
     oci_hooks: tuple[str, ...] = ()

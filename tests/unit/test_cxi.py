@@ -237,3 +237,16 @@ def test_check_finds_a_node_that_libcxi_would_not_list(devhook, saved):
     status, out, _ = devhook("check", saved(host))
 
     assert status == 1 and "/dev/cxi1: it opens, but /sys/class/cxi_user shows no device" in out
+
+
+def test_cassini_2_has_its_netdevs_speed(devhook, saved):
+    host, policy = with_link(speed=-1), {"expect": {"cxi_gbps": 400}}
+    netdev = f"{host.functions[SECOND]}/net/hsn1"
+    host.write(netdev, speed=100000)
+
+    rows = json.loads(devhook("list", "--json", saved(host))[1])["devices"]
+
+    assert [row["gbps"] for row in rows if row["name"] == "cxi1"] == [100]
+    assert checks(plan_for(host, policy, cxi="1")) == ["link-degraded"]
+    not_up = host.snapshot() | {"errors": {f"{netdev}/speed": errno.EINVAL}}
+    assert checks(plan_for(not_up, policy, cxi="1")) == []

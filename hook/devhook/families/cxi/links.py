@@ -32,12 +32,26 @@ def read_link(host: Host, device: Device) -> Link:
         parent = host.follow(f"{device.path}/physfn")
         if not parent and host.read(f"{device.path}/device") == VIRTUAL_MODEL:
             return Link()
-        state, speed = (host.read(f"{parent or device.path}/properties/{name}") for name in ("link", "speed"))
+        function = parent or device.path
+        state, speed = (host.read(f"{function}/properties/{name}") for name in ("link", "speed"))
     except OSError as error:
         return Link(error=cannot_read(error))
-    # The speed is in Mb/s, and is the one that was asked for even while the link is down.
-    is_known = state == "1" and speed.isdecimal() and len(speed) < 10
-    return Link({"0": False, "1": True}.get(state), int(speed) / 1000 if is_known else 0)
+    # The speed is the one that was asked for even while the link is down.
+    gbps = (_gbps(speed) or _netdevs_gbps(host, function)) if state == "1" else 0
+    return Link({"0": False, "1": True}.get(state), gbps)
+
+
+def _gbps(mbps: str) -> float:
+    return int(mbps) / 1000 if mbps.isdecimal() and len(mbps) < 10 else 0
+
+
+def _netdevs_gbps(host: Host, function: str) -> float:
+    """Cassini 2 has -1 among its properties, and tells its speed only here."""
+    with suppress(OSError):  # A netdev that is not up gives EINVAL.
+        for netdev in host.entries(f"{function}/net"):
+            if gbps := _gbps(host.read(f"{function}/net/{netdev}/speed")):
+                return gbps
+    return 0
 
 
 def read_links(host: Host, grant: Grant) -> dict[str, Link]:

@@ -250,3 +250,28 @@ def test_cassini_2_has_its_netdevs_speed(devhook, saved):
     assert checks(plan_for(host, policy, cxi="1")) == ["link-degraded"]
     not_up = host.snapshot() | {"errors": {f"{netdev}/speed": errno.EINVAL}}
     assert checks(plan_for(not_up, policy, cxi="1")) == []
+
+
+def in_bound_step(value, ids="", whole_dev=False):
+    """The hook's task has only cxi0. The controller says that the job has `ids`."""
+    host = amd_slingshot()
+    host.files["/etc/slurm/gres.conf"] = "Name=nic File=/dev/cxi[0-3]\n"
+    for number in (1, 2, 3):
+        host.nodes[f"/dev/cxi{number}"]["denied"] = "cgroup"
+    target = {"under_enroot": True, "under_slurm": True, "given": Given(whole_dev=whole_dev)}
+    snapshot = host.snapshot() | {"slurm_job": {"nic": ids}}
+    return plan_for(snapshot, target=target, amd="0", cxi=value, SLURMD_TRES_BIND="gres/nic:per_task:1")
+
+
+@pytest.mark.parametrize("value", ["all", "auto", "0-2"])
+def test_container_that_tasks_share_has_the_other_tasks_nics(value):
+    plan = in_bound_step(value, ids="0,1,2")
+
+    assert (nics(plan), checks(plan)) == (["cxi0", "cxi1", "cxi2"], [])
+    assert "outside this job's cgroup" in refused(in_bound_step("3", ids="0,1,2"))
+
+
+def test_step_whose_nics_are_not_known_draws_a_warning_unless_it_has_them_anyway():
+    assert checks(in_bound_step("all")) == ["step-allocation"]
+    assert checks(in_bound_step("all", whole_dev=True)) == []
+    assert checks(in_bound_step("0-2", whole_dev=True)) == ["step-allocation"]

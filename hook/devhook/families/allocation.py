@@ -5,9 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from devhook.errors import Finding
 from devhook.host import Host
 from devhook.linux.child import find_program, run_program
 from devhook.model import Json
+from devhook.model.checks import STEP_ALLOCATION
 from devhook.model.device import Device, Node
 
 SLURM_DIRECTORY = "/opt/slurm/bin"
@@ -53,6 +55,48 @@ def jobs_readings(
     """The same for all that the job has on this node, its other steps' devices included."""
     ids = host.ask("slurm_job", lambda: _ask_controller(env)).get(gres, "")
     return readings(host, devices, gres, ids, env)
+
+
+def bound_to_tasks(
+    host: Host, devices: Sequence[Device], present: Sequence[Device], gres: str, env: Mapping[str, str]
+) -> set[Device] | None:
+    """A step's NICs, if each of its tasks has only some of them. None if Slurm does not say."""
+    denied = {device for device in present if device.nodes[0].denial == errno.EPERM}
+    ours = set(present) - denied
+    if not (denied and ours and _may_be_bound(host, gres, env)):
+        return set()
+    if not (found := jobs_readings(host, devices, gres, env)):
+        return None
+    # With none of the job's NICs in this task, Slurm has withheld them from every task.
+    steps = {device for reading in found if reading & ours for device in reading}
+    return steps & set(present) if steps & denied else set()
+
+
+def _may_be_bound(host: Host, gres: str, env: Mapping[str, str]) -> bool:
+    """--accel-bind=n leaves no variable, but parts the NICs only where gres.conf gives their cores."""
+    from devhook.families.gres import read_resource
+
+    if env.get("SLURM_STEP_NUM_TASKS") == "1":
+        return False
+    try:
+        return gres in env.get("SLURMD_TRES_BIND", "") or read_resource(host, gres, env).has_cores
+    except OSError:
+        return True
+
+
+def as_the_steps(devices: Sequence[Device], steps: set[Device]) -> tuple[Device, ...]:
+    """With the other tasks' devices as the container's own."""
+    return tuple(
+        d._replace(foreign=None, nodes=of_another_task(d.nodes))
+        if d in steps and d.nodes[0].denial == errno.EPERM
+        else d
+        for d in devices
+    )
+
+
+def unknown_step(things: str) -> Finding:
+    text = f"Slurm does not say which {things} its other tasks have, so the container is planned for one task"
+    return STEP_ALLOCATION.finding("the step", text, f"bind no {things} to tasks, or give the step them all")
 
 
 def _ask_controller(env: Mapping[str, str]) -> Json:

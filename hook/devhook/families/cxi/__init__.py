@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from devhook.families.reports import Reports
 
 VARIABLE, KIND, NODE_STEM = "CXI_VISIBLE_DEVICES", "cxi", "/dev/cxi"
+GRES = "nic"
 
 CXI_LIBRARY = Check("cxi-library", IMAGE)
 
@@ -51,4 +52,5 @@ CXI = Family(
     takes_auto=True,
     lenient=True,
     cdi_variable=VARIABLE,
+    gres=GRES,
 )

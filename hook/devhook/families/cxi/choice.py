@@ -21,7 +21,7 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
     if not terms.selections:
         return Choice(OBSERVE)
     catalog, (selection,) = Catalog(scan.devices, scan.idle), terms.selections
-    choice = lenient.choose(CXI, catalog, terms)
+    choice = _in_unknown_step(lenient.choose(CXI, catalog, terms), scan, terms)
     if terms.advisory or not (selection.all or selection.auto):
         return choice
     if selection.all:
@@ -34,6 +34,17 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
     # A card that has left the bus may have been the nearest, or may not.
     missing = missing_nics(scan, terms, WARN)
     return choice._replace(implied=tuple(implied), findings=(*choice.findings, *findings, *missing))
+
+
+def _in_unknown_step(choice: Choice, scan: Scan, terms: Terms) -> Choice:
+    if not scan.facts.about_step:
+        return choice
+    if terms.target.given.whole_dev:
+        # Each task has its own NICs there, and one that the hook's task is denied may be a fellow's.
+        if not any(nic.foreign for nic in choice.named):
+            return choice
+        choice = choice._replace(named=tuple(nic for nic in choice.named if not nic.foreign))
+    return choice._replace(findings=choice.findings + scan.facts.about_step)
 
 
 def missing_nics(scan: Scan, terms: Terms, level: str = "") -> tuple[Finding, ...]:
@@ -49,6 +60,8 @@ def _nearest_nics(
         return [], [BAD_REQUEST.finding(subject, "the container has no GPU to be near", remedy)]
     if not pool:
         return [], [BAD_REQUEST.finding(subject, "there is no Slingshot NIC to choose from", "devhook list")]
+    if bound := [nic for nic in pool if nic.name in scan.facts.bound_to_tasks]:
+        return bound, []  # Slurm has chosen for each task.
     # A broken function is chosen like any other, and refuses: a further one would be slow in silence.
     for variable in (FILTER_VARIABLE, _SLURMS_VARIABLE):
         names = terms.words(variable)

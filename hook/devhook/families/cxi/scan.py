@@ -3,9 +3,9 @@
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from devhook.errors import cannot_read
+from devhook.errors import Finding, cannot_read
 from devhook.families import lenient
-from devhook.families.cxi import CXI, KIND, NODE_STEM
+from devhook.families.cxi import CXI, GRES, KIND, NODE_STEM
 from devhook.families.cxi.links import VIRTUAL_MODEL, Link, read_link
 from devhook.families.defaults import has_unknown_keys
 from devhook.host import Host, pci
@@ -33,6 +33,9 @@ class NicHost(NamedTuple):
 
     # By name. Empty unless the choice or a count depends on them.
     links: Mapping[str, Link]
+    # The names of a step's NICs, where each of its tasks has only some; or why they are not known.
+    bound_to_tasks: frozenset[str] = frozenset()
+    about_step: tuple[Finding, ...] = ()
 
 
 def stands_aside(host: Host, terms: Terms) -> bool:
@@ -49,7 +52,20 @@ def read(host: Host, terms: Terms) -> Scan:
     is_wide = terms.purpose != START or any(s.all or s.auto or has_unknown_keys(s, nics) for s in selections)
     idle = _read_idle(host, {nic.bdf for nic in nics}) if is_wide else ()
     links = {nic.name: read_link(host, nic) for nic in nics if auto or terms.expect["cxi_links"]}
-    return Scan(tuple(nics), tuple(idle), facts=NicHost(links), needs=(ACCELERATOR,) * auto)
+    scan = Scan(tuple(nics), tuple(idle), facts=NicHost(links), needs=(ACCELERATOR,) * auto)
+    in_step = terms.target.under_slurm and any(not selection.none for selection in selections)
+    return _for_whole_step(host, scan, terms) if in_step and any(nic.foreign for nic in nics) else scan
+
+
+def _for_whole_step(host: Host, scan: Scan, terms: Terms) -> Scan:
+    """With the other tasks' NICs as the container's own."""
+    from devhook.families.allocation import as_the_steps, bound_to_tasks, unknown_step
+
+    present = [nic for nic in scan.devices if nic.nodes]
+    if (steps := bound_to_tasks(host, scan.devices, present, GRES, terms.env)) is None:
+        return scan._replace(facts=scan.facts._replace(about_step=(unknown_step("NICs"),)))
+    facts = scan.facts._replace(bound_to_tasks=frozenset(nic.name for nic in steps))
+    return scan._replace(devices=as_the_steps(scan.devices, steps), facts=facts)
 
 
 def _names(host: Host) -> list[str]:

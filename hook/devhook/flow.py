@@ -74,13 +74,17 @@ def provide(
 
 
 def as_it_binds(request: Request, target: Target) -> Request:
-    """False if devhook acts on none of its variables, so that a broken policy or a restore stops nothing."""
+    """False if it has only lenient variables that give nothing, which no broken policy or restore stops."""
     asked = [f for f in FAMILIES if f.lenient and not request.selections.keys().isdisjoint(f.variables)]
     if not asked:
         return request
     policy = policy_or_default()
+    terms = {family.name: terms_for(family, request, policy, target, START, {}) for family in asked}
     aside = (
-        f for f in asked if f.steps().stands_aside(Host(), terms_for(f, request, policy, target, START, {}))
+        family
+        for family in asked
+        if all(selection.none for selection in terms[family.name].selections)
+        or family.steps().stands_aside(Host(), terms[family.name])
     )
     return Request(request.env, frozenset(variable for family in aside for variable in family.variables))
 

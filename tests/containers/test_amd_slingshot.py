@@ -9,6 +9,7 @@ from devhook.samples import amd_slingshot
 from tests.support.enroot import Enroot
 from tests.support.machine import USER
 from tests.support.oci import Bundle, nodes, refusal, usable
+from tests.support.restore import passing_on_to_echo, restore
 from tests.support.routes import add_cdi, warned, warnings
 from tests.support.verbs import LIBIBVERBS
 
@@ -187,3 +188,29 @@ def test_running_container_shows_in_ps_metrics_and_check(node):
     }
     os.unlink(f"/proc/{pid}/root/dev/kfd")
     assert "/dev/kfd is missing" in node.devhook("check", "--pid", pid).stdout
+
+
+@pytest.mark.parametrize(
+    "env", [{"AMD_VISIBLE_DEVICES": "none"}, {"CXI_VISIBLE_DEVICES": "none"}, {"AMD_VISIBLE_DEVICES": "9"}]
+)
+def test_value_that_gives_nothing_is_stopped_by_no_broken_policy_or_restore(node, env):
+    node.write("/usr/local/bin/amd-container-runtime", "")
+    assert " restore --image-path " in restore(passing_on_to_echo(Bundle(node, **env))).stdout
+
+    node.set_policy("broken =")
+    assert usable(Bundle(node, **env).run()) == usable(Bundle(node, **env).through_wrapper().run()) == set()
+
+
+def test_wrapper_leaves_the_gpus_to_the_toolkit_that_it_calls(node):
+    bundle = Bundle(node, AMD_VISIBLE_DEVICES="1,7").through_wrapper()
+    assert "no such device" in refusal(bundle.run())
+
+    toolkit = node.write("/srv/work/amd-container-runtime", "#!/bin/sh\necho called\n", 0o755)
+    bundle.runtime[1] = f"--devhook-runtime={toolkit}"
+    assert bundle.run().stdout == "called\n"
+
+
+def test_hosts_dev_keeps_every_gpu_where_an_entry_names_none(node):
+    done = Enroot(node).start(AMD_VISIBLE_DEVICES="1,9")
+
+    assert {"dri/renderD128", "dri/renderD129"} <= usable(done) and warned(done) == ["request-reading"]

@@ -5,28 +5,10 @@ import pytest
 from tests.support.cases import FIFTH, FIFTH_NODES
 from tests.support.machine import PROGRAM
 from tests.support.oci import Bundle, refusal
+from tests.support.restore import passing_on_to_echo, restore
 
 REASON = "cannot be given or verified in a restore from a checkpoint"
 NODES = [f"/dev/infiniband/{name}" for name in sorted(FIFTH_NODES)]
-
-
-def restore(bundle):
-    machine, images = bundle.machine, f"{bundle.directory}/checkpoint"
-    machine.write(
-        "/usr/local/sbin/criu",
-        f'#!/bin/sh\nexec {machine.python} {machine.repo}/tests/standins/criu "$@"\n',
-        0o755,
-    )
-    machine.write(f"{images}/descriptors.json", "[]")
-    bundle.save()
-    return machine.run(
-        *bundle.runtime, "restore", "--image-path", images, "--bundle", bundle.directory, bundle.name
-    )
-
-
-def passing_on_to_echo(bundle):
-    bundle.through_wrapper().runtime[1] = "--devhook-runtime=/bin/echo"
-    return bundle
 
 
 @pytest.mark.parametrize("runtime", ["runc", "current-runc"])

@@ -63,6 +63,8 @@ class Family:
     driverless_id = None
     # On a host with none of its hardware, and none expected, its variable refuses nothing.
     lenient = False
+    # Where the host's /dev gives it one of the devices, an unknown selector has the variable only warn.
+    yields_to_shared_dev = False
     # Whether a device whose files cannot be read leaves the indices after it in doubt.
     counts_by_reading = False
 
@@ -237,7 +239,7 @@ class Amd(Family):
     topology = "/sys/devices/virtual/kfd/kfd/topology/nodes"
     listings = (topology, "/sys/bus/pci/drivers/amdgpu", "/sys/class/drm", PCI_LISTING)
     driverless_id = ("1002:74a1", "0x120000")
-    lenient = counts_by_reading = True
+    lenient = yields_to_shared_dev = counts_by_reading = True
 
     def add_devices(self, rng, host, free_bdfs):
         shapes = rng.choices(((1, 1), (1, 3), (2, 4)), (3, 1, 1), k=rng.choice((0, 0, 1, 2, 3)))

@@ -48,8 +48,17 @@ class Expectation:
         has_hardware = any(device.family is family for device in self.case.devices)
         return family.lenient and not (has_hardware or self.case.policy["expect"].get(family.name))
 
+    def only_warns(self, selection):
+        family = selection.family
+        has_one = self.case.shares_dev and self.case.host.of(family)
+        return selection.unknown and family.yields_to_shared_dev and bool(has_one)
+
     def select(self, selection):
         if self.is_beside_the_point(selection.family):
+            return
+        if self.only_warns(selection):
+            if self.case.faults:
+                self.may_refuse.append(Cause("a selector is unknown, and a fault may leave it no device"))
             return
         if selection.unknown:
             self.must_refuse.append(Cause("a selector is unknown"))
@@ -151,7 +160,7 @@ class Expectation:
         """Devices that stay in a /dev shared with the host, since no variable of the request counts them."""
         if not self.case.shares_dev:
             return []
-        counted = [device for selection in self.selections for device in selection.counted]
+        counted = [device for each in self.selections if not self.only_warns(each) for device in each.counted]
         return [device for device in self.case.devices if device not in counted]
 
     def tolerates(self, node):

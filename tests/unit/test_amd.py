@@ -20,6 +20,7 @@ DIVIDED, WHOLE = "0000:c1:00.0", "0000:05:00.0"
 SERIAL = "d7c45e9a3b120f00"
 BY_TOOLKIT = {"given": Given(frozenset(["/dev/kfd", "/dev/dri/renderD128", "/dev/dri/card0"]))}
 IN_STEP = {"under_enroot": True, "under_slurm": True}
+WITH_HOSTS_DEV = {**IN_STEP, "given": Given(whole_dev=True)}
 
 
 def partitioned():
@@ -298,3 +299,28 @@ def test_prolog_of_a_job_with_any_gpu_looks_at_them_all(monkeypatch, ids, faults
     health = examine(Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": ids})
 
     assert ["renderD130 is missing" in fault.text for fault in health.faults] == [True] * faults
+
+
+@pytest.mark.parametrize("value", ["2", "0,2", "0-99999"])
+def test_job_that_has_its_gpu_through_the_hosts_dev_is_not_refused_for_slurms_id(value):
+    host = in_cgroup_without(amd_slingshot(), 128, 129, 131)
+
+    plan = plan_for(host, target=WITH_HOSTS_DEV, amd=value, cxi="auto")
+
+    assert (checks(plan), given(plan), plan.covers) == (["request-reading"], {"cxi2"}, {})
+    assert plan_for(host, target=IN_STEP, amd=value).problems
+    assert plan_for(host, {"amd": {"mode": "inject"}}, target=WITH_HOSTS_DEV, amd=value).problems
+
+
+def test_hosts_dev_with_no_gpu_that_opens_excuses_no_entry():
+    host = in_cgroup_without(amd_slingshot(), 128, 129, 130, 131)
+
+    assert "no such device" in refused(plan_for(host, target=WITH_HOSTS_DEV, amd="2"))
+
+
+def test_toolkit_behind_the_wrapper_is_left_to_give_the_gpus_that_auto_follows():
+    target = {"later_runtime": frozenset(["amd-container-runtime"])}
+
+    assert given(plan_for(amd_slingshot(), target=target, amd="2-7", cxi="auto")) == {"cxi2", "cxi3"}
+    by_default = plan_for(amd_slingshot(), {"defaults": {"AMD_VISIBLE_DEVICES": "0"}}, target=target)
+    assert "renderD128" in given(by_default)

@@ -43,7 +43,7 @@ def edit_for(call: RuntimeCall, runtime: str, env: dict[str, str]) -> int:
         return _update(call, runtime)
 
     def work(attempt: Attempt) -> None:
-        if (pinned := _edit_bundle(attempt, call)) and len(text := json.dumps(pinned)) < _MAX_CHOICE:
+        if (pinned := _edit_bundle(attempt, call, runtime)) and len(text := json.dumps(pinned)) < _MAX_CHOICE:
             env[CHOICE_VARIABLE] = text
 
     attempt = Attempt()
@@ -53,7 +53,7 @@ def edit_for(call: RuntimeCall, runtime: str, env: dict[str, str]) -> int:
     return attempt.run(work)
 
 
-def _edit_bundle(attempt: Attempt, call: RuntimeCall) -> Pinned:
+def _edit_bundle(attempt: Attempt, call: RuntimeCall, runtime: str) -> Pinned:
     directory = os.path.abspath(option(call.rest, "bundle", "b"))
     bundle = Bundle(directory, option(call.rest, "config", "f") or "config.json")
     earlier, restoring = earlier_edits(bundle), call.command == "restore"
@@ -62,20 +62,21 @@ def _edit_bundle(attempt: Attempt, call: RuntimeCall) -> Pinned:
         raise BadInput(f"{bundle.path}: the hook that verifies devices can read only a bundle's config.json")
     # A bundle can be started again, after its request or the host's numbers have changed.
     if bundle.request or earlier.keys() - {HOOKS}:
-        return _rewrite(attempt, bundle, earlier, restoring)
+        return _rewrite(attempt, bundle, earlier, restoring, runtime)
     with suppress(BadInput, OSError):  # It asks for nothing, so it starts without its checks.
         if earlier or (is_readable_by_hook and is_of_concern(bundle.request, _target(bundle.config()))):
-            _rewrite(attempt, bundle, earlier, restoring)
+            _rewrite(attempt, bundle, earlier, restoring, runtime)
     return {}
 
 
-def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool) -> Pinned:
+def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool, runtime: str) -> Pinned:
     attempt.labels = pod_labels(bundle.config())
     take_back(bundle, earlier)
     # The agent's hook may be another version, with another policy, than the one that plans here.
     take_back(bundle, {HOOKS: list(filter(is_agents_hook, entries_at(bundle, HOOKS)))})
     config = bundle.config()
-    target = _target(config)
+    names = frozenset(map(os.path.basename, (runtime, os.path.realpath(runtime))))
+    target = _target(config)._replace(later_runtime=names)
     edits: Edits = {}
     pinned: Pinned = {}
     request = as_it_binds(bundle.request, target)

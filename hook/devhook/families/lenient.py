@@ -37,14 +37,14 @@ def choose(family: Family, catalog: Catalog, terms: Terms) -> Choice:
     if not terms.advisory:
         return select(selection, catalog, terms, INJECT)
     choice = select(selection, catalog, terms, VERIFY)
-    findings = passed_over(choice.findings)
+    findings = _passed_over(choice.findings)
     if choice.unmatched and not (catalog.devices or selection.all):
         text = f"this host has no {family.noun}, so it gives nothing"
         findings = (REQUEST_READING.finding(str(selection), text, "unset it, or use another host"),)
     return choice._replace(implied=(), findings=findings)
 
 
-def passed_over(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+def _passed_over(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
     """With only a warning for each entry that names nothing."""
     return tuple(
         each._replace(check=REQUEST_READING.id, level="")

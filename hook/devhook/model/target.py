@@ -75,6 +75,8 @@ class Target(NamedTuple):
     # The names of other tools' hooks: those whose work is done when devhook's starts, and the rest.
     earlier_hooks: frozenset[str] = frozenset()
     later_hooks: frozenset[str] = frozenset()
+    # In the wrapper, the names of the runtime that it will call, which may add devices of its own.
+    later_runtime: frozenset[str] = frozenset()
     # Where /dev/null is mounted, which some device plugins use to say what they allocated.
     null_mounts: tuple[str, ...] = ()
     # One of devhook's CDI specs has made this grant, which is only checked.

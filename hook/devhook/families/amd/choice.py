@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from devhook.errors import NOTE, Finding
 from devhook.families import lenient
 from devhook.families.amd import AMD
-from devhook.families.amd.scan import GpuHost, is_shared_by_tasks
+from devhook.families.amd.scan import GpuHost, is_shared_by_tasks, toolkit_follows
 from devhook.families.defaults import Catalog, shortfall
 from devhook.model.checks import DEVICE_NODE
 from devhook.model.device import Device, Node
@@ -22,15 +22,15 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
         return Choice(OBSERVE, anchors=_for_whole_step(held, scan, terms))
     choice = lenient.choose(AMD, Catalog(scan.devices, scan.idle), terms)
     (selection,) = terms.selections
+    if terms.advisory and toolkit_follows(terms):
+        coming = scan.devices if selection.all else choice.named
+        return choice._replace(anchors=tuple(gpu for gpu in coming if gpu.nodes and not gpu.foreign))
     if terms.advisory:
         named = tuple(device for device in choice.named if device in held)
         return choice._replace(anchors=_for_whole_step(named or held, scan, terms))
     findings = choice.findings
     if selection.all:
         findings += missing_gpus(scan, terms)
-    elif scan.facts.has_toolkit and not (choice.named or any(gpu.doubt for gpu in scan.devices)):
-        # The toolkit starts such a container with no GPU, and leaves no sign that it has seen it.
-        findings = lenient.passed_over(findings)
     # A GPU that the cgroup denies is named along with its fellows by their BDF or UUID, and is not meant.
     ours = {device.bdf for device in choice.named if not device.foreign}
     named = tuple(

@@ -9,15 +9,16 @@ from devhook.families import covers, lenient
 from devhook.families.amd import AMD, KFD, KFD_ENTRY, NODES
 from devhook.families.amd.gpus import partition_mode, read_gpus, read_idle, read_partition_nodes
 from devhook.families.amd.topology import read_topology
-from devhook.families.defaults import has_unknown_keys
+from devhook.families.defaults import Catalog, has_unknown_keys
 from devhook.host import Host, pci
 from devhook.host.nodes import sysfs_node, udev_remedy
 from devhook.model.checks import in_flux, unreadable
 from devhook.model.device import Device, Node
 from devhook.model.grant import START, Grant, Scan, Terms
 
+_RUNTIME = "amd-container-runtime"
 # Where AMD's deb and rpm put it.
-TOOLKIT = ("/usr/local/bin/amd-container-runtime", "/usr/bin/amd-container-runtime")
+_TOOLKIT = (f"/usr/local/bin/{_RUNTIME}", f"/usr/bin/{_RUNTIME}")
 _BINDINGS = ("SLURMD_TRES_BIND", "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND")
 
 
@@ -28,7 +29,6 @@ class GpuHost(NamedTuple):
     spare: tuple[Node, ...]
     # All that /dev/dri has, where some of it may have to be hidden.
     directory: covers.Extras
-    has_toolkit: bool
 
 
 class Board(NamedTuple):
@@ -44,7 +44,36 @@ def stands_aside(host: Host, terms: Terms) -> bool:
     # AMD's toolkit, its CDI specs and its device plugin leave no mark but the nodes that they add.
     has_nodes = all(lenient.was_given(AMD, terms, path) for path in (KFD, NODES))
     in_pod = terms.target.in_pod and AMD.name not in terms.target.cdi_families
-    return lenient.stands_aside(AMD, terms, has_nodes or in_pod, lambda: _has_gpus(host))
+    is_served = has_nodes or in_pod or toolkit_follows(terms) or _means_other_gpus(host, terms)
+    return lenient.stands_aside(AMD, terms, is_served, lambda: _has_gpus(host))
+
+
+def toolkit_follows(terms: Terms) -> bool:
+    """Whether it is yet to add its nodes. It knows nothing of the policy's defaults."""
+    return _RUNTIME in terms.target.later_runtime and not terms.by_default
+
+
+def _means_other_gpus(host: Host, terms: Terms) -> bool:
+    """Whether the value has entries that name nothing here, in a container that starts well without them."""
+    (selection,), target = terms.selections, terms.target
+    if terms.by_default or not (selection.keys or selection.flaw):
+        return False
+    try:
+        # The toolkit starts a container with no GPU if it skips every entry, and leaves no sign of that.
+        may_be_skipped = not (selection.all or target.under_enroot) and any(map(host.stat, _TOOLKIT))
+        if not (may_be_skipped or target.given.whole_dev):
+            return False
+        scan = read(host, terms)
+    except OSError:
+        return False  # The scan says what cannot be read.
+    catalog = Catalog(scan.devices, scan.idle)
+    if catalog.doubt or not (selection.flaw or any(key not in catalog.table for key in selection.keys)):
+        return False
+    if may_be_skipped and scan.devices and not catalog.find(selection.named):
+        return True
+    # Such as Slurm's ids, which count the whole node's GPUs, where the job's cgroup has already chosen.
+    reaches = target.given.reaches
+    return all(map(reaches, scan.shared)) and any(reaches(gpu.nodes[0]) for gpu in scan.devices if gpu.nodes)
 
 
 def _has_gpus(host: Host) -> bool:
@@ -68,11 +97,7 @@ def read(host: Host, terms: Terms) -> Scan:
     if may_hide or (injects and is_shared_by_tasks(terms)):
         known = {node.path for gpu in gpus for node in gpu.nodes}
         spare = [node for node in read_partition_nodes(host) if node.path not in known]
-    facts = GpuHost(
-        tuple(spare),
-        covers.read_extras(host, NODES, set()) if may_hide and injects else {},
-        has_toolkit=bool(gpus) and injects and not target.under_enroot and any(map(host.stat, TOOLKIT)),
-    )
+    facts = GpuHost(tuple(spare), covers.read_extras(host, NODES, set()) if may_hide and injects else {})
     return Scan(tuple(gpus), tuple(idle), (kfd,), facts)
 
 

@@ -324,3 +324,42 @@ def test_toolkit_behind_the_wrapper_is_left_to_give_the_gpus_that_auto_follows()
     assert given(plan_for(amd_slingshot(), target=target, amd="2-7", cxi="auto")) == {"cxi2", "cxi3"}
     by_default = plan_for(amd_slingshot(), {"defaults": {"AMD_VISIBLE_DEVICES": "0"}}, target=target)
     assert "renderD128" in given(by_default)
+
+
+PER_TASK = {"SLURM_GPUS_PER_TASK": "1", "SLURM_NTASKS": "4", "SLURM_GPUS_ON_NODE": "4"}
+
+
+@pytest.mark.parametrize("value", ["0-3", "2", "0000:43:00.0", "0000:43:00.0,0000:03:00.0"])
+def test_container_that_tasks_share_may_name_the_other_tasks_gpus(value):
+    host = in_cgroup_without(amd_slingshot(), 129, 130, 131)
+
+    restricted, whole = (plan_for(host, target=t, amd=value, **PER_TASK) for t in (IN_STEP, WITH_HOSTS_DEV))
+
+    assert given(restricted) >= {f"renderD{minor}" for minor in range(128, 132)}
+    assert checks(restricted) == ["step-allocation"] and len(checks(whole)) == 1
+    assert all("renderD128" in kept for kept in whole.covers.values())
+    assert plan_for(host, target=IN_STEP, amd=value, **PER_TASK | {"SLURM_GPUS_ON_NODE": "1"}).problems
+
+
+@pytest.mark.parametrize("how", ["missing", "stale"])
+def test_container_that_tasks_share_is_told_of_a_bad_node_that_may_be_another_tasks(how):
+    host = in_cgroup_without(amd_slingshot(), 129, 130, 131)
+    assert checks(plan_for(host, target=IN_STEP, amd="all", **PER_TASK)) == []
+    host["nodes"]["/dev/dri/renderD130"]["minor"] += 9
+    if how == "missing":
+        del host["nodes"]["/dev/dri/renderD130"]
+
+    plan = plan_for(host, target=IN_STEP, amd="all", **PER_TASK)
+
+    assert checks(plan) == ["step-allocation"] and f"renderD130 is {how}" in plan.warnings[0]
+
+
+def test_container_that_tasks_share_is_told_of_a_partition_that_policy_may_deny():
+    host, policy = in_cgroup_without(partitioned(), 129, 132), {"deny": [WHOLE]}
+
+    (warning,) = plan_for(host, policy, target=IN_STEP, amd="all", **PER_TASK).warnings
+
+    assert "renderD129 may be part of a GPU that policy denies" in warning
+    assert checks(plan_for(host, policy, target=WITH_HOSTS_DEV, amd="all", **PER_TASK)) == []
+    by_name = plan_for(host, {"deny": ["renderD129"]}, target=IN_STEP, amd="all", **PER_TASK)
+    assert "renderD129" not in given(by_name)

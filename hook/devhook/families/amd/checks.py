@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from devhook.errors import WARN, Finding
 from devhook.families.amd import AMD, KFD
 from devhook.families.amd.choice import missing_gpus
+from devhook.families.amd.step import left_out
 from devhook.model.checks import CONTAINER, GRANTED_BY_OTHERS, STRAY_NODE
 from devhook.model.device import Node, Sight
 from devhook.model.grant import Grant
@@ -54,4 +55,4 @@ def expected_gpus(grant: Grant) -> Iterator[Finding]:
         yield from missing_gpus(grant.scan, grant.terms, WARN)
 
 
-CHECKS = (closed_nodes, kfd_alone, expected_gpus)
+CHECKS = (closed_nodes, kfd_alone, expected_gpus, left_out)

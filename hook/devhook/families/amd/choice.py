@@ -1,15 +1,14 @@
 """Which AMD GPUs a request means, and what they need."""
 
-import errno
 from collections.abc import Sequence
 
 from devhook.errors import NOTE, Finding
 from devhook.families import lenient
-from devhook.families.amd import AMD
-from devhook.families.amd.scan import GpuHost, is_shared_by_tasks, toolkit_follows
+from devhook.families.amd import AMD, step
+from devhook.families.amd.scan import toolkit_follows
 from devhook.families.defaults import Catalog, shortfall
 from devhook.model.checks import DEVICE_NODE
-from devhook.model.device import Device, Node
+from devhook.model.device import Device
 from devhook.model.grant import OBSERVE, Choice, Edits, Peers, Scan, Terms
 
 # A job that has one of these was allocated GPUs.
@@ -20,7 +19,8 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
     held = _held(scan, terms)
     if not terms.selections:
         return Choice(OBSERVE, anchors=_for_whole_step(held, scan, terms))
-    choice = lenient.choose(AMD, Catalog(scan.devices, scan.idle), terms)
+    catalog = Catalog(scan.devices, scan.idle)
+    choice = lenient.choose(AMD, catalog, terms)
     (selection,) = terms.selections
     if terms.advisory and toolkit_follows(terms):
         coming = scan.devices if selection.all else choice.named
@@ -37,6 +37,7 @@ def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
         d for d in choice.named if not (d.foreign and d.bdf in ours and d.name not in selection.named)
     )
     choice = choice._replace(named=named, findings=findings)
+    choice = step.for_entries_of_other_tasks(choice, catalog, scan, terms)
     return choice._replace(anchors=_for_whole_step(choice.devices, scan, terms))
 
 
@@ -48,14 +49,8 @@ def _held(scan: Scan, terms: Terms) -> tuple[Device, ...]:
     return tuple(gpu for gpu in scan.devices if gpu.nodes and has(gpu.nodes[0])) if has(kfd) else ()
 
 
-def _of_other_tasks(scan: Scan, terms: Terms) -> list[Device]:
-    """The hook runs in one task, and cannot tell its fellows' GPUs from other jobs'. Their cgroups can."""
-    gpus = scan.devices if is_shared_by_tasks(terms) else ()
-    return [gpu for gpu in gpus if gpu.foreign and gpu.nodes and not terms.denies(gpu)]
-
-
 def _for_whole_step(own: tuple[Device, ...], scan: Scan, terms: Terms) -> tuple[Device, ...]:
-    return (*own, *_of_other_tasks(scan, terms)) if own else ()
+    return (*own, *step.other_tasks_gpus(scan, terms)) if own else ()
 
 
 def missing_gpus(scan: Scan, terms: Terms, level: str = "") -> tuple[Finding, ...]:
@@ -85,15 +80,5 @@ def needs(device: Device, scan: Scan, terms: Terms) -> Edits:
 def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:
     if not any(device.nodes for device in devices):
         return Edits()
-    others = () if terms.advisory else _other_tasks_nodes(scan, terms)
+    others = () if terms.advisory else step.other_tasks_nodes(scan, terms)
     return Edits(tuple((AMD.every_device, node) for node in (*scan.shared, *others)))
-
-
-def _other_tasks_nodes(scan: Scan, terms: Terms) -> list[Node]:
-    """ROCm passes over a node that its cgroup denies, so each task finds only its own."""
-    facts: GpuHost = scan.facts
-    nodes = [gpu.nodes[0] for gpu in _of_other_tasks(scan, terms)]
-    # Whose partition a denied node is cannot be read, and so neither whether policy denies it.
-    if is_shared_by_tasks(terms) and not any(map(terms.denies, scan.devices)):
-        nodes += [node for node in facts.spare if node.name.startswith("renderD")]
-    return [node._replace(denial=0, of_another_task=True) for node in nodes if node.denial == errno.EPERM]

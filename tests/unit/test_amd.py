@@ -363,3 +363,21 @@ def test_container_that_tasks_share_is_told_of_a_partition_that_policy_may_deny(
     assert checks(plan_for(host, policy, target=WITH_HOSTS_DEV, amd="all", **PER_TASK)) == []
     by_name = plan_for(host, {"deny": ["renderD129"]}, target=IN_STEP, amd="all", **PER_TASK)
     assert "renderD129" not in given(by_name)
+
+
+@pytest.mark.parametrize("variable", ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])
+@pytest.mark.parametrize(
+    ("value", "inner", "warns"),
+    [
+        ("2", "2", True),
+        ("2", f"GPU-{SERIAL}", True),
+        ("2", "0", False),
+        ("all", "2,3", False),
+        ("0", f"GPU-{SERIAL}", False),
+        ("2", "-1", False),
+    ],
+)
+def test_rocm_that_is_told_of_a_gpu_that_is_hidden_draws_a_warning(variable, value, inner, warns):
+    plan = plan_for(amd_slingshot(), target=WITH_HOSTS_DEV, amd=value, **{variable: inner})
+
+    assert checks(plan) == ["app-selection"] * warns

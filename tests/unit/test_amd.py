@@ -20,6 +20,7 @@ DIVIDED, WHOLE = "0000:c1:00.0", "0000:05:00.0"
 SERIAL = "d7c45e9a3b120f00"
 BY_TOOLKIT = {"given": Given(frozenset(["/dev/kfd", "/dev/dri/renderD128", "/dev/dri/card0"]))}
 IN_STEP = {"under_enroot": True, "under_slurm": True}
+WITH_HOSTS_DEV = {**IN_STEP, "given": Given(whole_dev=True)}
 
 
 def partitioned():
@@ -286,3 +287,97 @@ def test_snapshot_has_no_serial_number_and_replays_the_policy(denied):
     assert SERIAL[:-2] not in text and str(int(SERIAL, 16))[:-4] not in text
     assert given(plan_for(snapshot, amd="all")) == given(plan_for(host, policy, amd="all"))
     assert "policy denies it" in refused(plan_for(snapshot, amd="renderD129"))
+
+
+@pytest.mark.parametrize(("ids", "faults"), [("0", 1), ("2", 1), ("", 0)])
+def test_prolog_of_a_job_with_any_gpu_looks_at_them_all(monkeypatch, ids, faults):
+    monkeypatch.setattr("devhook.health.await_nodes", lambda nodes: None)
+    host = amd_slingshot()
+    host.files["/etc/slurm/gres.conf"] = "Name=gpu File=/dev/dri/renderD[130,131,128,129]\n"
+    del host.nodes["/dev/dri/renderD130"]
+
+    health = examine(Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": ids})
+
+    assert ["renderD130 is missing" in fault.text for fault in health.faults] == [True] * faults
+
+
+@pytest.mark.parametrize("value", ["2", "0,2", "0-99999"])
+def test_job_that_has_its_gpu_through_the_hosts_dev_is_not_refused_for_slurms_id(value):
+    host = in_cgroup_without(amd_slingshot(), 128, 129, 131)
+
+    plan = plan_for(host, target=WITH_HOSTS_DEV, amd=value, cxi="auto")
+
+    assert (checks(plan), given(plan), plan.covers) == (["request-reading"], {"cxi2"}, {})
+    assert plan_for(host, target=IN_STEP, amd=value).problems
+    assert plan_for(host, {"amd": {"mode": "inject"}}, target=WITH_HOSTS_DEV, amd=value).problems
+
+
+def test_hosts_dev_with_no_gpu_that_opens_excuses_no_entry():
+    host = in_cgroup_without(amd_slingshot(), 128, 129, 130, 131)
+
+    assert "no such device" in refused(plan_for(host, target=WITH_HOSTS_DEV, amd="2"))
+
+
+def test_toolkit_behind_the_wrapper_is_left_to_give_the_gpus_that_auto_follows():
+    target = {"later_runtime": frozenset(["amd-container-runtime"])}
+
+    assert given(plan_for(amd_slingshot(), target=target, amd="2-7", cxi="auto")) == {"cxi2", "cxi3"}
+    by_default = plan_for(amd_slingshot(), {"defaults": {"AMD_VISIBLE_DEVICES": "0"}}, target=target)
+    assert "renderD128" in given(by_default)
+
+
+PER_TASK = {"SLURM_GPUS_PER_TASK": "1", "SLURM_NTASKS": "4", "SLURM_GPUS_ON_NODE": "4"}
+
+
+@pytest.mark.parametrize("value", ["0-3", "2", "0000:43:00.0", "0000:43:00.0,0000:03:00.0"])
+def test_container_that_tasks_share_may_name_the_other_tasks_gpus(value):
+    host = in_cgroup_without(amd_slingshot(), 129, 130, 131)
+
+    restricted, whole = (plan_for(host, target=t, amd=value, **PER_TASK) for t in (IN_STEP, WITH_HOSTS_DEV))
+
+    assert given(restricted) >= {f"renderD{minor}" for minor in range(128, 132)}
+    assert checks(restricted) == ["step-allocation"] and len(checks(whole)) == 1
+    assert all("renderD128" in kept for kept in whole.covers.values())
+    assert plan_for(host, target=IN_STEP, amd=value, **PER_TASK | {"SLURM_GPUS_ON_NODE": "1"}).problems
+
+
+@pytest.mark.parametrize("how", ["missing", "stale"])
+def test_container_that_tasks_share_is_told_of_a_bad_node_that_may_be_another_tasks(how):
+    host = in_cgroup_without(amd_slingshot(), 129, 130, 131)
+    assert checks(plan_for(host, target=IN_STEP, amd="all", **PER_TASK)) == []
+    host["nodes"]["/dev/dri/renderD130"]["minor"] += 9
+    if how == "missing":
+        del host["nodes"]["/dev/dri/renderD130"]
+
+    plan = plan_for(host, target=IN_STEP, amd="all", **PER_TASK)
+
+    assert checks(plan) == ["step-allocation"] and f"renderD130 is {how}" in plan.warnings[0]
+
+
+def test_container_that_tasks_share_is_told_of_a_partition_that_policy_may_deny():
+    host, policy = in_cgroup_without(partitioned(), 129, 132), {"deny": [WHOLE]}
+
+    (warning,) = plan_for(host, policy, target=IN_STEP, amd="all", **PER_TASK).warnings
+
+    assert "renderD129 may be part of a GPU that policy denies" in warning
+    assert checks(plan_for(host, policy, target=WITH_HOSTS_DEV, amd="all", **PER_TASK)) == []
+    by_name = plan_for(host, {"deny": ["renderD129"]}, target=IN_STEP, amd="all", **PER_TASK)
+    assert "renderD129" not in given(by_name)
+
+
+@pytest.mark.parametrize("variable", ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])
+@pytest.mark.parametrize(
+    ("value", "inner", "warns"),
+    [
+        ("2", "2", True),
+        ("2", f"GPU-{SERIAL}", True),
+        ("2", "0", False),
+        ("all", "2,3", False),
+        ("0", f"GPU-{SERIAL}", False),
+        ("2", "-1", False),
+    ],
+)
+def test_rocm_that_is_told_of_a_gpu_that_is_hidden_draws_a_warning(variable, value, inner, warns):
+    plan = plan_for(amd_slingshot(), target=WITH_HOSTS_DEV, amd=value, **{variable: inner})
+
+    assert checks(plan) == ["app-selection"] * warns

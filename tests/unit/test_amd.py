@@ -377,7 +377,8 @@ def test_container_that_tasks_share_is_told_of_a_partition_that_policy_may_deny(
         ("2", "-1", False),
     ],
 )
-def test_rocm_that_is_told_of_a_gpu_that_is_hidden_draws_a_warning(variable, value, inner, warns):
+def test_rocm_that_counts_the_hosts_gpus_draws_a_warning_and_keeps_them(variable, value, inner, warns):
     plan = plan_for(amd_slingshot(), target=WITH_HOSTS_DEV, amd=value, **{variable: inner})
 
     assert checks(plan) == ["app-selection"] * warns
+    assert ("/dev/dri" in plan.covers) == (value != "all" and not warns)

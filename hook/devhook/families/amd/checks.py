@@ -6,15 +6,12 @@ from collections.abc import Iterator
 from devhook.errors import WARN, Finding, shorten
 from devhook.families.amd import AMD, KFD
 from devhook.families.amd.choice import missing_gpus
-from devhook.families.amd.scan import is_shared_by_tasks
+from devhook.families.amd.hiding import filters_beyond
 from devhook.families.amd.step import left_out
 from devhook.model.checks import APP_SELECTION, CONTAINER, GRANTED_BY_OTHERS, STRAY_NODE
 from devhook.model.device import Node, Sight
-from devhook.model.grant import INJECT, Grant
+from devhook.model.grant import Grant
 from devhook.model.target import Target
-
-# ROCm's own filters, which count only the GPUs that the container has.
-_FILTERS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 def closed_nodes(grant: Grant) -> Iterator[Finding]:
@@ -60,23 +57,11 @@ def expected_gpus(grant: Grant) -> Iterator[Finding]:
 
 
 def app_selection(grant: Grant) -> Iterator[Finding]:
-    terms, target = grant.terms, grant.terms.target
-    # A CDI device's hook knows only that device, and each of a step's tasks has filters of its own.
-    if grant.choice.mode != INJECT or not grant.held or target.by_cdi or is_shared_by_tasks(terms):
-        return
-    gpus = [g for g in grant.scan.devices if g in grant.held or (g.nodes and target.given.holds(g.nodes[0]))]
-    others = {key for gpu in grant.scan.devices for key in gpu.keys}.difference(*(gpu.keys for gpu in gpus))
-
-    def selects_none(word: str) -> bool:
-        return int(word) >= len(gpus) if word.isdecimal() and len(word) < 9 else AMD.spell(word) in others
-
-    for variable in _FILTERS:
-        if missing := list(filter(selects_none, terms.words(variable))):
-            text = (
-                f"it names {shorten(', '.join(missing))}, but ROCm counts from 0 among only"
-                f" the container's GPUs, of which there are {len(gpus)}"
-            )
-            yield APP_SELECTION.finding(variable, text, f"unset it, since {AMD.variables[0]} has chosen")
+    for variable, words in filters_beyond(grant).items():
+        text = f"it names {shorten(', '.join(words))}, but ROCm counts from 0 among only the container's GPUs"
+        if grant.terms.target.given.whole_dev:
+            text += ", so the host's other GPUs were not hidden"
+        yield APP_SELECTION.finding(variable, text, f"unset it, since {AMD.variables[0]} has chosen")
 
 
 CHECKS = (closed_nodes, kfd_alone, expected_gpus, app_selection, left_out)

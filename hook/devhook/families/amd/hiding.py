@@ -6,17 +6,24 @@ makes it give up on every GPU. sysfs needs no cover.
 
 import errno
 
-from devhook.families.amd import NODES
-from devhook.families.amd.scan import GpuHost
+from devhook.families.amd import AMD, NODES
+from devhook.families.amd.scan import GpuHost, is_shared_by_tasks
 from devhook.families.covers import is_shared, keeping
 from devhook.model.device import Node
-from devhook.model.grant import Covers, Grant
+from devhook.model.grant import INJECT, Covers, Grant
+
+# ROCm's own filters, which count only the GPUs that the container has.
+_FILTERS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
     facts: GpuHost = grant.scan.facts
     nodes = (*(node for gpu in grant.scan.devices for node in gpu.nodes), *facts.spare)
     hidden = {node.path for node in nodes if node.path in facts.directory and _is_to_hide(node, grant)}
+    if grant.terms.target.given.whole_dev and filters_beyond(grant):
+        # The job counts the host's GPUs, and hiding some would leave it none.
+        counted = (node for gpu in grant.scan.devices if not grant.terms.denies(gpu) for node in gpu.nodes)
+        hidden -= {node.path for node in counted if not grant.terms.target.shuts_out(node)}
     if not hidden:
         return {}, ()
     # Other vendors' nodes stay, and so do udev's links to what stays.
@@ -26,6 +33,21 @@ def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
         if path not in hidden and not (isinstance(entry, str) and entry in hidden)
     )
     return keeping(NODES, {*staying, *grant.nodes, *(grant.terms.target.given.paths - hidden)}), ()
+
+
+def filters_beyond(grant: Grant) -> dict[str, list[str]]:
+    """By variable, the entries of ROCm's filters that name none of the GPUs which the container gets."""
+    terms, target = grant.terms, grant.terms.target
+    # A CDI device's hook knows only that device, and each of a step's tasks has filters of its own.
+    if grant.choice.mode != INJECT or not grant.held or target.by_cdi or is_shared_by_tasks(terms):
+        return {}
+    gpus = [g for g in grant.scan.devices if g in grant.held or (g.nodes and target.given.holds(g.nodes[0]))]
+    others = {key for gpu in grant.scan.devices for key in gpu.keys}.difference(*(gpu.keys for gpu in gpus))
+
+    def is_beyond(word: str) -> bool:
+        return int(word) >= len(gpus) if word.isdecimal() and len(word) < 9 else AMD.spell(word) in others
+
+    return {name: words for name in _FILTERS if (words := list(filter(is_beyond, terms.words(name))))}
 
 
 def _is_to_hide(node: Node, grant: Grant) -> bool:

@@ -1,7 +1,7 @@
 """Runs the tests in guest/ on real kernels, in QEMU.
 
 Both sides collect the same modules, so a test has the same node id on each. The host swaps every
-test for a proxy. The first proxy of a boot runs all of that boot's selected tests in one guest.
+test for a proxy. The first proxy runs all of the selected tests, in one guest for each boot.
 
 DEVHOOK_GUEST_TIMEOUT is how many seconds a guest may go without reporting (default 300).
 """

@@ -1,12 +1,15 @@
 """What the host's pytest runs in place of a guest test."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from .batch import run_batch
 from .reports import Result
 from .tools import LabError
 
-BATCHES = pytest.StashKey[dict[str, dict[str, Result]]]()
+BATCHES = pytest.StashKey[dict[str, Result]]()
 
 # The guest acts on these. On the host they would hide its verdict.
 GUEST_ONLY_MARKS = {"skip", "skipif", "xfail"}
@@ -29,10 +32,9 @@ class GuestTest(pytest.Item):
         return self.original.reportinfo()
 
     def setup(self) -> None:
-        batches = self.session.stash.setdefault(BATCHES, {})
-        if self.boot not in batches:
-            batches[self.boot] = self._run_boot()
-        self.result = batches[self.boot][self.nodeid]
+        if BATCHES not in self.session.stash:
+            self.session.stash[BATCHES] = self._run_boots()
+        self.result = self.session.stash[BATCHES][self.nodeid]
 
     def runtest(self) -> None:
         for title, text in self.result.output.items():
@@ -40,10 +42,19 @@ class GuestTest(pytest.Item):
         if self.result.failures:
             pytest.fail("\n\n".join(self.result.failures), pytrace=False)
 
-    def _run_boot(self) -> dict[str, Result]:
-        selected = [item for item in self.session.items if isinstance(item, GuestTest)]
-        tests = [item.nodeid for item in selected if item.boot == self.boot]
+    def _run_boots(self) -> dict[str, Result]:
+        """Each guest has one CPU, so they run side by side, the longest first."""
+        tests: dict[str, list[str]] = {}
+        for item in self.session.items:
+            if isinstance(item, GuestTest):
+                tests.setdefault(item.boot, []).append(item.nodeid)
+        boots = sorted(tests, key=lambda boot: -len(tests[boot]))
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            batches = pool.map(lambda boot: self._run_boot(boot, tests[boot]), boots)
+            return {test: result for batch in batches for test, result in batch.items()}
+
+    def _run_boot(self, boot: str, tests: list[str]) -> dict[str, Result]:
         try:
-            return run_batch(self.boot, self.config.rootpath, tests)
+            return run_batch(boot, self.config.rootpath, tests)
         except (LabError, OSError) as error:
-            return dict.fromkeys(tests, Result([f"cannot start guest {self.boot}: {error}"]))
+            return dict.fromkeys(tests, Result([f"cannot start guest {boot}: {error}"]))

@@ -178,7 +178,8 @@ class Cluster:
         return self.slurm("squeue", "-h", "-t", "all", "-j", job, "-O", fields).split()
 
     def last_job(self):
-        return max(self.slurm("squeue", "-h", "-t", "all", "-o", "%i").split(), key=int)
+        # Not %i, which gives an array's task as 29_3: to int() that is 293.
+        return max(self.slurm("squeue", "-h", "-t", "all", "-o", "%A").split(), key=int)
 
     def submit(self, *argv, **env):
         return self.login.run(*argv, user=USER, env=env, cwd=self.login.scratch)

@@ -173,7 +173,7 @@ def test_partial_allocation_gets_an_event_and_is_refused_once_policy_says_so(cha
 def test_upgrade_checks_every_pod_on_the_way_and_leaves_one_build(chart, cluster):
     chart.apply(ENFORCING)
     copies = cluster.node.path(HOST_DIRECTORY)
-    (old,) = copies.glob("build-*")
+    old = (copies / "current").readlink()
     doctor = f"{HOST_DIRECTORY}/current/devhook doctor --engine=containerd"
     watch = f"while [ ! -e /run/upgraded ]; do {doctor}; sleep 0.5; done"
     watcher = cluster.node.spawn("sh", "-c", f"{watch} | grep containerd:")
@@ -186,7 +186,9 @@ def test_upgrade_checks_every_pod_on_the_way_and_leaves_one_build(chart, cluster
     assert {" ".join(line.split()) for line in watcher.stdout} == {"ok containerd: it calls the hook"}
     assert (copies / "current/news").exists() and cluster.condition()
     assert "rdma_cm is missing" in Pod(cluster, PARTIAL).refusal()
-    eventually(lambda: not old.exists(), "the old build to go")
+    new = (copies / "current").readlink()
+    assert new != old
+    eventually(lambda: list(copies.glob("build-*")) == [copies / new], "the older builds to go")
 
 
 @pytest.mark.parametrize("route", ["agent", "wrapper"])

@@ -150,6 +150,23 @@ def test_unreadable_topology_refuses_what_depends_on_it_and_shifts_no_index():
     assert len(chosen(plan_for(failing(amd_slingshot(), errno.EIO, 0), amd="all"))) == 4
 
 
+@pytest.mark.parametrize("value", ["none", "0"])
+@pytest.mark.parametrize("unread", ["topology", "drm"])
+def test_gpu_that_cannot_be_read_is_hidden_like_the_others(value, unread):
+    host = amd_slingshot()
+    drm = f"{host.functions['0000:43:00.0']}/drm"
+    faulted = (
+        failing(host, errno.EIO, 2)
+        if unread == "topology"
+        else host.snapshot() | {"errors": {drm: errno.EIO}}
+    )
+
+    sound, plan = (plan_for(each, target=WITH_HOSTS_DEV, amd=value) for each in (host, faulted))
+
+    assert not plan.problems and plan.covers == sound.covers
+    assert plan.covers["/dev/dri"].isdisjoint({"renderD129", "card1"})
+
+
 @pytest.mark.parametrize("value", ["all", DIVIDED, SERIAL])
 @pytest.mark.parametrize("node", [1, 2])
 def test_unreadable_partition_does_not_drop_out_of_its_gpu(value, node):

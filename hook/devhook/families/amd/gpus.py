@@ -1,7 +1,7 @@
 """The host's AMD GPUs as devices: one for each render node that can compute, so one for each partition."""
 
 import errno
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from devhook.errors import Finding, cannot_read
 from devhook.families.amd import KIND, NODES
@@ -135,5 +135,15 @@ def read_idle(host: Host, known: Container[str]) -> list[Device]:
 
 def read_partition_nodes(host: Host) -> list[Node]:
     """Those of every partition that a GPU could have. The kernel makes them whichever are in use."""
-    names = (name for name in host.entries(DRM) if "/amdgpu_xcp" in host.readlink(f"{DRM}/{name}"))
-    return [drm_node(host, name) for name in names]
+    return _nodes_below(host, ["/amdgpu_xcp"])
+
+
+def read_nodes_of_faulty(host: Host, gpus: Iterable[Device]) -> list[Node]:
+    """A GPU with a fault may not have told which nodes are its own."""
+    parents = [f"/{gpu.bdf}/drm/" for gpu in gpus if gpu.faults]
+    return _nodes_below(host, parents) if parents else []
+
+
+def _nodes_below(host: Host, parents: list[str]) -> list[Node]:
+    links = ((name, host.readlink(f"{DRM}/{name}")) for name in host.entries(DRM))
+    return [drm_node(host, name) for name, link in links if any(parent in link for parent in parents)]

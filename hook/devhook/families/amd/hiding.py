@@ -18,7 +18,7 @@ _FILTERS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
     facts: GpuHost = grant.scan.facts
-    nodes = (*(node for gpu in grant.scan.devices for node in gpu.nodes), *facts.spare)
+    nodes = (*(node for gpu in grant.scan.devices for node in gpu.nodes), *facts.spare, *facts.faulty)
     hidden = {node.path for node in nodes if node.path in facts.directory and _is_to_hide(node, grant)}
     if grant.terms.target.given.whole_dev and filters_beyond(grant):
         # The job counts the host's GPUs, and hiding some would leave it none.

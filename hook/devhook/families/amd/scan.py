@@ -7,7 +7,13 @@ from typing import NamedTuple
 from devhook.errors import Finding
 from devhook.families import covers, lenient
 from devhook.families.amd import AMD, KFD, KFD_ENTRY, NODES
-from devhook.families.amd.gpus import partition_mode, read_gpus, read_idle, read_partition_nodes
+from devhook.families.amd.gpus import (
+    partition_mode,
+    read_gpus,
+    read_idle,
+    read_nodes_of_faulty,
+    read_partition_nodes,
+)
 from devhook.families.amd.topology import read_topology
 from devhook.families.defaults import Catalog, has_unknown_keys
 from devhook.host import Host, pci
@@ -29,6 +35,8 @@ class GpuHost(NamedTuple):
     spare: tuple[Node, ...]
     # All that /dev/dri has, where some of it may have to be hidden.
     directory: covers.Extras
+    # Of those, the nodes of GPUs that have a fault.
+    faulty: tuple[Node, ...]
 
 
 class Board(NamedTuple):
@@ -97,7 +105,10 @@ def read(host: Host, terms: Terms) -> Scan:
     if may_hide or (injects and is_shared_by_tasks(terms)):
         known = {node.path for gpu in gpus for node in gpu.nodes}
         spare = [node for node in read_partition_nodes(host) if node.path not in known]
-    facts = GpuHost(tuple(spare), covers.read_extras(host, NODES, set()) if may_hide and injects else {})
+    facts = GpuHost(tuple(spare), {}, ())
+    if may_hide and injects:
+        faulty = tuple(read_nodes_of_faulty(host, gpus))
+        facts = facts._replace(directory=covers.read_extras(host, NODES, set()), faulty=faulty)
     return Scan(tuple(gpus), tuple(idle), (kfd,), facts)
 
 

@@ -1,5 +1,7 @@
 """GPU, vGPU and VFIO requests."""
 
+import errno
+
 import pytest
 
 from devhook.errors import BadInput
@@ -229,6 +231,17 @@ def test_vgpu_that_goes_after_the_wrapper_chose_it_refuses():
     host.remove(f"/sys/bus/mdev/devices/{device.name}")
 
     assert "gone during this start" in refused(plan_for(host, target={"pinned": pinned}, nvidia=device.name))
+
+
+def test_gpu_that_cannot_be_read_after_the_wrapper_chose_it_is_not_said_to_be_gone():
+    host = gpu_node()
+    (device,) = plan_for(host, nvidia="0").devices
+    errors = {f"/proc/driver/nvidia/gpus/{device.bdf}/information": errno.EIO}
+    target = {"pinned": {"nvidia": [[device.label], []]}}
+
+    said = refused(plan_for(host.snapshot() | {"errors": errors}, target=target, nvidia="0"))
+
+    assert "information: Input/output error" in said and "gone" not in said
 
 
 def test_parent_with_no_vgpus_refuses():

@@ -1,9 +1,9 @@
 """From facts to grants: ask each family what the request means, and pass on what it asks of the others."""
 
-from devhook.errors import NOTE, REFUSE
+from devhook.errors import NOTE, REFUSE, Finding
 from devhook.families import family_named
 from devhook.inventory.facts import Facts
-from devhook.model.checks import in_flux
+from devhook.model.checks import UNREADABLE, in_flux
 from devhook.model.device import Device
 from devhook.model.grant import ACCELERATOR, DEFER, INJECT, OBSERVE, Choice, Grant, Peers, Scan, Terms
 from devhook.model.selection import Selection
@@ -57,17 +57,21 @@ def _as_pinned(family: str, choice: Choice, scan: Scan, terms: Terms) -> Choice:
         return choice
     present = {device.label: device for device in scan.devices}
     named, implied = (tuple(present[label] for label in labels if label in present) for labels in pinned)
-    gone = [
-        in_flux(label, "it has gone during this start")
-        for part in pinned
-        for label in part
-        if label not in present
-    ]
+    gone = [_why_gone(label, scan) for part in pinned for label in part if label not in present]
     if choice.mode != INJECT:  # Another family's variable may have named only what has gone.
         mode = DEFER if gone and choice.mode == OBSERVE else choice.mode
         return choice._replace(mode=mode, findings=(*choice.findings, *gone))
     findings = (*(finding for finding in choice.findings if finding.level != REFUSE), *gone)
     return choice._replace(named=named, implied=implied, findings=findings, unmatched=len(gone))
+
+
+def _why_gone(label: str, scan: Scan) -> Finding:
+    """A device that cannot be read may have lost its name, and still be there."""
+    faults = (
+        fault for device in scan.devices if device.bdf and device.bdf in label for fault in device.faults
+    )
+    unread = (fault for fault in faults if fault.check == UNREADABLE.id)
+    return next(unread, in_flux(label, "it has gone during this start"))
 
 
 def _with_covers(grant: Grant) -> Grant:

@@ -110,6 +110,6 @@ def explains(done, call):
     name = call.rpartition("/")[2].rpartition(" ")[2]
     # A draft is named by the file that it is to become, and a library by the link that leads to it.
     name = re.sub(r"^\.(.*)\.[0-9a-f]+\.tmp$|(.*\.so)\..*", r"\1\2", name)
-    name = "/usr/lib/lib" if name == ".devhook-driver" else name
-    named = name in done.stderr or "pipe:" in name or name.isdecimal()
+    by_link = name == ".devhook-driver" and "/usr/lib/lib" in done.stderr
+    named = name in done.stderr or by_link or "pipe:" in name or name.isdecimal()
     return named and "Input/output error" in done.stderr and "Traceback" not in done.stderr

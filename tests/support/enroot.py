@@ -36,7 +36,11 @@ class Enroot:
         self.machine.write(f"/etc/enroot/hooks.d/{name}", script, 0o755)
 
     def command(self, script, image_env=(), remap_root=False):
-        self.machine.write(f"{self.rootfs}/etc/environment", "".join(f"{line}\n" for line in image_env))
+        path, text = f"{self.rootfs}/etc/environment", "".join(f"{line}\n" for line in image_env)
+        file = self.machine.path(path)
+        # Only if it changes, for starts that run side by side share it.
+        if file.is_symlink() or not file.is_file() or file.read_bytes() != text.encode():
+            self.machine.write(path, text)
         if self.kind == "real":
             return [self.program, "start", *(["--root"] if remap_root else []), "job", "sh", "-c", script]
         identity = ["--map-root-user"] if remap_root else ["--map-current-user", "--keep-caps"]

@@ -119,7 +119,14 @@ def oci_cases(machine, name, request, make_bundle=verbs_bundle):
 def guard_cases(machine):
     silent = verbs_bundle(machine)
     silent.save("true")
-    return {"OCI, nothing requested": {"argv": [GUARD], "cwd": silent.directory}}
+    state = {
+        "ociVersion": "1.0.2",
+        "id": silent.name,
+        "status": "creating",
+        "pid": 12345,
+        "bundle": silent.directory,
+    }
+    return {"OCI, nothing requested": {"argv": [GUARD], "cwd": silent.directory, "stdin": json.dumps(state)}}
 
 
 def adapter_cases(machine):

@@ -193,6 +193,14 @@ def test_node_that_is_still_appearing_is_waited_for(machine):
     assert usable(bundle.run()) == FIFTH_NODES
 
 
+@pytest.mark.parametrize("asked", [{}, {"NVIDIA_VISIBLE_DEVICES": "void"}], ids=["guard", "devhook"])
+def test_container_that_asks_for_nothing_starts_though_its_state_comes_late(machine, asked):
+    """Before 1.17, crun fails a container whose hook has left before the state is written."""
+    slow_writes = [need("strace"), "-o", "/dev/null", "--inject=write:delay_enter=100ms"]
+
+    assert usable(Bundle(machine, "crun", **asked).run(before=slow_writes)) == set()
+
+
 def test_container_that_asks_for_nothing_starts_despite_a_broken_policy(machine):
     machine.set_policy("deny = [")
 

@@ -16,7 +16,10 @@ from tests.support.tools import REPO, need_tool
 def test_plan_goes_into_the_spec_and_is_still_verified(simulate, runtime, cgroup_version):
     machine = simulate(cgroup_version=cgroup_version)
     bundle = Bundle(machine, runtime, **FIFTH).through_wrapper()
-    bundle.hooks = {"prestart": [{"path": "/bin/true", "args": ["true", "/opt/devhook-notes"]}]}
+    # Another program's hook. It reads the state, as an older crun demands.
+    bundle.hooks = {
+        "prestart": [{"path": "/bin/sh", "args": ["sh", "-c", "read -r _; :", "/opt/devhook-notes"]}]
+    }
 
     done = bundle.run(NEIGHBOURS)
 

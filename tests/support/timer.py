@@ -55,10 +55,12 @@ def run_once(case, user, prefix=()):
     os.chdir(case.get("cwd", "/"))
     argv = [*prefix, *case["argv"]]
     said = os.memfd_create("stderr")
+    given, giving = os.pipe()
+    os.write(giving, case.get("stdin", "").encode())
+    os.close(giving)
+    streams = [(os.POSIX_SPAWN_DUP2, given, 0), (os.POSIX_SPAWN_DUP2, said, 2)]
     started = time.perf_counter()
-    _, status = os.waitpid(
-        os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, said, 2)]), 0
-    )
+    _, status = os.waitpid(os.posix_spawn(argv[0], argv, env, file_actions=streams), 0)
     seconds = time.perf_counter() - started
     stderr = os.pread(said, 4096, 0).decode(errors="replace")
     assert status == 0, (argv, stderr)

@@ -176,7 +176,7 @@ def test_power_shares_add_up_to_the_devices_figure(watts, idle, use, others):
 
 def skips(guard, directory, env):
     script = (REPO / guard).read_text().replace("exec /usr/lib/devhook/devhook", "exit 9;")
-    status = subprocess.run(["/bin/sh", "-c", script], cwd=directory, env=env).returncode
+    status = subprocess.run(["/bin/sh", "-c", script], cwd=directory, env=env, input=b"{}").returncode
     assert status in (0, 9)
     return status == 0
 

@@ -14,7 +14,7 @@ from devhook.host.nodes import existing_nodes
 from devhook.inventory import Inventory
 from devhook.inventory.changes import read_changes
 from devhook.inventory.details import with_details, with_image
-from devhook.inventory.facts import hides_adapters, terms_for
+from devhook.inventory.facts import hides_adapters, terms_for, with_standing
 from devhook.model.checks import CONTAINER, DRIVER_FILES, SET_UP
 from devhook.model.grant import DEFER, START, Grant
 from devhook.model.target import Given, Target
@@ -84,7 +84,7 @@ def as_it_binds(request: Request, target: Target) -> Request:
         family
         for family in asked
         if all(selection.none for selection in terms[family.name].selections)
-        or family.steps().stands_aside(Host(), terms[family.name])
+        or with_standing(Host(), family, terms[family.name]).advisory
     )
     return Request(request.env, frozenset(variable for family in aside for variable in family.variables))
 

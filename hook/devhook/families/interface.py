@@ -27,6 +27,12 @@ class Setting(NamedTuple):
     level_of: str = ""
 
 
+class Undecided(Exception):
+    def __init__(self, cause: Finding) -> None:
+        super().__init__(cause.text)
+        self.cause = cause
+
+
 class Steps(NamedTuple):
     """What a start asks of a family, in this order."""
 
@@ -48,6 +54,7 @@ class Steps(NamedTuple):
     # Changes since `read`, beyond a node or a driver that has gone.
     read_changes: Callable[[Host, Grant], Iterable[Finding]] | None = None
     # Asked of a lenient family before all else: whether its variable is only advisory in this start.
+    # It raises Undecided if that depends on what cannot be read.
     stands_aside: Callable[[Host, Terms], bool] = lambda host, terms: False
 
 

@@ -4,12 +4,13 @@ They run on hosts with no such device, or beside a tool that gives the devices. 
 advisory: devhook adds and hides nothing, and what it finds only warns.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from devhook.errors import REFUSE, Finding
 from devhook.families.defaults import Catalog, select
-from devhook.families.interface import Family
-from devhook.model.checks import BAD_REQUEST, REQUEST_READING
+from devhook.families.interface import Family, Undecided
+from devhook.model.checks import BAD_REQUEST, HOST, REQUEST_READING, UNREADABLE, unreadable
+from devhook.model.device import Device
 from devhook.model.grant import INJECT, VERIFY, Choice, Terms
 
 
@@ -19,7 +20,13 @@ def was_given(family: Family, terms: Terms, prefix: str) -> bool:
     return family.name not in target.cdi_families and any(p.startswith(prefix) for p in target.given.paths)
 
 
-def stands_aside(family: Family, terms: Terms, is_served: bool, has_hardware: Callable[[], bool]) -> bool:
+def stands_aside(
+    family: Family,
+    terms: Terms,
+    is_served: bool,
+    has_hardware: Callable[[], bool],
+    means_others: Callable[[], bool] = lambda: False,
+) -> bool:
     """The family has a `mode` setting, and its name is its key under [expect]."""
     target, mode = terms.target, terms.settings["mode"]
     if target.by_cdi or family.name in (target.pinned or ()):
@@ -27,9 +34,17 @@ def stands_aside(family: Family, terms: Terms, is_served: bool, has_hardware: Ca
     if mode == "verify" or not terms.may_inject or (is_served and mode == "auto"):
         return True
     try:
-        return not (terms.expect[family.name] or has_hardware())
-    except OSError:
-        return False  # The scan says what cannot be read.
+        return not (terms.expect[family.name] or has_hardware()) or (mode == "auto" and means_others())
+    except OSError as error:
+        raise Undecided(unreadable(HOST, error)) from error
+
+
+def any_is_broken(devices: Iterable[Device]) -> bool:
+    """A function that cannot be read may be none of the family's."""
+    faults = [fault for device in devices for fault in device.faults]
+    if faults and all(fault.check == UNREADABLE.id for fault in faults):
+        raise Undecided(faults[0])
+    return bool(faults)
 
 
 def choose(family: Family, catalog: Catalog, terms: Terms) -> Choice:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from devhook.errors import BadInput
 from devhook.families import FAMILIES
-from devhook.families.interface import Family
+from devhook.families.interface import Family, Undecided
 from devhook.host import Host, pci
 from devhook.model.checks import HOST, SET_UP, unreadable
 from devhook.model.device import Device
@@ -65,13 +65,20 @@ def read_facts(host: Host, terms: Mapping[str, Terms]) -> Facts:
         own = own._replace(needed=True) if family.role in needed else own
         is_wanted = own.selections or own.holding or own.hides or own.purpose != START
         if family.name not in facts and (is_wanted or (own.needed and _may_have_driver(host, family))):
-            if family.lenient and own.selections:
-                own = own._replace(advisory=family.steps().stands_aside(host, own))
+            own = with_standing(host, family, own) if family.lenient and own.selections else own
             facts[family.name] = own, _read(host, family, own, placing)
             needed.update(
                 facts[family.name][1].needs if own.selections or own.needed or own.surveying else ()
             )
     return {family.name: facts[family.name] for family in families if family.name in facts}
+
+
+def with_standing(host: Host, family: Family, terms: Terms) -> Terms:
+    """With whether a lenient family's variable is only advisory."""
+    try:
+        return terms._replace(advisory=family.steps().stands_aside(host, terms))
+    except Undecided as doubt:
+        return terms._replace(undecided=doubt.cause)
 
 
 def _may_have_driver(host: Host, family: Family) -> bool:

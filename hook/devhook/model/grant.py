@@ -44,6 +44,8 @@ class Terms(NamedTuple):
     hides: bool = False
     # The variable is not devhook's to act on here, so nothing about it refuses unless [checks] says so.
     advisory: bool = False
+    # The read error without which it might have been.
+    undecided: Finding | None = None
 
     @property
     def surveying(self) -> bool:

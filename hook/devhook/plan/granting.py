@@ -4,9 +4,9 @@ import errno
 from collections.abc import Iterator, Sequence
 
 from devhook.checks.inside import by_others
-from devhook.errors import NODE, NOTE, WARN, Finding
+from devhook.errors import NODE, NOTE, REFUSE, WARN, Finding
 from devhook.families.interface import Family
-from devhook.model.checks import NO_ACCESS, UNREADABLE
+from devhook.model.checks import BAD_REQUEST, NO_ACCESS, UNREADABLE
 from devhook.model.device import Device, Node
 from devhook.model.grant import DEFER, INJECT, VERIFY, Audit, Choice, Edits, Grant, Peers, Scan, Terms
 from devhook.model.target import Target
@@ -26,6 +26,9 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
             wanted.append(granting.shared_needs(devices))
     else:
         findings += filter(None, (granting.steps.withholds(device, terms, peers) for device in choice.named))
+    if terms.undecided and any((f.check, f.level) == (BAD_REQUEST.id, REFUSE) for f in choice.findings):
+        # But for this error, the request might only have drawn a warning.
+        findings = list(dict.fromkeys([terms.undecided, *findings]))
     nodes: dict[str, tuple[str, Node]] = {}
     absent: dict[str, Node] = {}
     for edits in wanted:

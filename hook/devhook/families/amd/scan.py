@@ -52,8 +52,10 @@ def stands_aside(host: Host, terms: Terms) -> bool:
     # AMD's toolkit, its CDI specs and its device plugin leave no mark but the nodes that they add.
     has_nodes = all(lenient.was_given(AMD, terms, path) for path in (KFD, NODES))
     in_pod = terms.target.in_pod and AMD.name not in terms.target.cdi_families
-    is_served = has_nodes or in_pod or toolkit_follows(terms) or _means_other_gpus(host, terms)
-    return lenient.stands_aside(AMD, terms, is_served, lambda: _has_gpus(host))
+    is_served = has_nodes or in_pod or toolkit_follows(terms)
+    return lenient.stands_aside(
+        AMD, terms, is_served, lambda: _has_gpus(host), lambda: _means_other_gpus(host, terms)
+    )
 
 
 def toolkit_follows(terms: Terms) -> bool:
@@ -66,14 +68,11 @@ def _means_other_gpus(host: Host, terms: Terms) -> bool:
     (selection,), target = terms.selections, terms.target
     if terms.by_default or not (selection.keys or selection.flaw):
         return False
-    try:
-        # The toolkit starts a container with no GPU if it skips every entry, and leaves no sign of that.
-        may_be_skipped = not (selection.all or target.under_enroot) and any(map(host.stat, _TOOLKIT))
-        if not (may_be_skipped or target.given.whole_dev):
-            return False
-        scan = read(host, terms)
-    except OSError:
-        return False  # The scan says what cannot be read.
+    # The toolkit starts a container with no GPU if it skips every entry, and leaves no sign of that.
+    may_be_skipped = not (selection.all or target.under_enroot) and any(map(host.stat, _TOOLKIT))
+    if not (may_be_skipped or target.given.whole_dev):
+        return False
+    scan = read(host, terms)
     catalog = Catalog(scan.devices, scan.idle)
     if catalog.doubt or not (selection.flaw or any(key not in catalog.table for key in selection.keys)):
         return False
@@ -89,7 +88,7 @@ def _has_gpus(host: Host) -> bool:
     if topology.agents or topology.has_denied:
         return True
     gpus = read_gpus(host, topology)
-    return any(device.faults for device in (*gpus, *read_idle(host, {gpu.bdf for gpu in gpus})))
+    return lenient.any_is_broken((*gpus, *read_idle(host, {gpu.bdf for gpu in gpus})))
 
 
 def read(host: Host, terms: Terms) -> Scan:

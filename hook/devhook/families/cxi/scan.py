@@ -40,7 +40,7 @@ class NicHost(NamedTuple):
 
 def stands_aside(host: Host, terms: Terms) -> bool:
     def has_nics() -> bool:
-        return bool(_names(host)) or any(device.faults for device in _read_idle(host, ()))
+        return bool(_names(host)) or lenient.any_is_broken(_read_idle(host, ()))
 
     return lenient.stands_aside(CXI, terms, lenient.was_given(CXI, terms, NODE_STEM), has_nics)
 

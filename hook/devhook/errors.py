@@ -68,6 +68,11 @@ def explain(error: OSError) -> str:
     return f"{error.filename}: {cause}" if error.filename else cause
 
 
+def unexpected(error: Exception) -> str:
+    """Describes a fault in devhook itself."""
+    return f"unexpected error: {type(error).__name__}: {error}"
+
+
 def cannot_read(error: OSError) -> str:
     code = errno.errorcode.get(error.errno or 0)
     return f"cannot read {explain(error)}" + (f" ({code})" if code else "")

@@ -112,4 +112,4 @@ def explains(done, call):
     name = re.sub(r"^\.(.*)\.[0-9a-f]+\.tmp$|(.*\.so)\..*", r"\1\2", name)
     by_link = name == ".devhook-driver" and "/usr/lib/lib" in done.stderr
     named = name in done.stderr or by_link or "pipe:" in name or name.isdecimal()
-    return named and "Input/output error" in done.stderr and "Traceback" not in done.stderr
+    return named and "Input/output error" in done.stderr

@@ -66,7 +66,7 @@ def start_harmlessly(job, script):
 
     assert time.monotonic() - started < 15
     assert (machine.state(), machine.run(*listing).stdout) == before
-    assert "Traceback" not in done.stderr and "internal" not in done.stderr, done.stderr
+    assert "cannot go on" not in done.stderr, done.stderr
     return done
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .crashes import Syslog, crashes
 from .tools import BUILD, BUILDS, REPO, missing, need, need_root
 
 PROGRAM = "/usr/lib/devhook/devhook"
@@ -43,6 +44,8 @@ class Machine:
     enter = ()
     # A supplementary group for what runs as a user.
     extra_group = None
+    # Otherwise any crash of devhook fails the test, whatever the test expects of the start.
+    may_crash = False
 
     def __init__(self, scratch):
         self.scratch = str(scratch)
@@ -70,6 +73,7 @@ class Machine:
         command = self.command(argv, user, env, cwd)
         done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
         assert not check or done.returncode == 0, f"{argv}: {done.stdout}{done.stderr}"
+        assert self.may_crash or not crashes(done.stdout + done.stderr), done.stdout + done.stderr
         return done
 
     def spawn(self, *argv, user=None, env=None, cwd="/"):
@@ -144,6 +148,7 @@ class SimulatedMachine(Machine):
         assert self.holder.stdout.readline() == "ready\n"
         self.root = Path(f"/proc/{self.holder.pid}/root")
         self.enter = ("nsenter", f"--mount=/proc/{self.holder.pid}/ns/mnt")
+        self.syslog = Syslog(self.path("/dev/log"))
         self.path(self.scratch).mkdir()
         self.path(self.scratch).chmod(0o1777)
         self.install()
@@ -170,4 +175,7 @@ class SimulatedMachine(Machine):
 
     def close(self):
         super().close()
+        logged = self.syslog.take()
+        self.syslog.close()
         self.holder.communicate()
+        assert self.may_crash or not crashes(logged), logged

@@ -93,7 +93,6 @@ def replace_system_directories(cgroup_version):
         os.mknod(f"/dev/{name}", stat.S_IFCHR | 0o666, os.makedev(*numbers))
     put("devpts", "/dev/pts", options="newinstance,ptmxmode=666")
     os.mkdir("/dev/mqueue")
-    Path("/dev/log").touch()
     for name, target in {
         "ptmx": "pts/ptmx",
         "fd": "/proc/self/fd",

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from devhook.errors import unexpected
 from devhook.linux.files import MAX_DOCUMENT, drain, read_bytes
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def _outcome(work: Callable[[], object]) -> bytes:
     except OSError as error:
         return marshal.dumps((None, (error.errno, error.strerror or str(error), error.filename)))
     except Exception as error:
-        return marshal.dumps((None, (errno.EIO, f"{type(error).__name__}: {error}")))
+        return marshal.dumps((None, (errno.EIO, unexpected(error))))
 
 
 def run_program(argv: list[str], time_limit: float, env: dict[str, str] | None = None) -> tuple[int, str]:

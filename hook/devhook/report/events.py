@@ -6,7 +6,7 @@ from typing import Any
 
 import structlog
 
-from devhook.errors import NODE, BadInput, Finding, Refusal, explain, printable, shorten
+from devhook.errors import NODE, BadInput, Finding, Refusal, explain, printable, shorten, unexpected
 from devhook.records.messages import record_refusal
 from devhook.report import journal
 from devhook.report.runtime_log import tell_engine
@@ -42,8 +42,7 @@ class Events:
 def summary(error: Exception) -> str:
     if isinstance(error, Refusal | BadInput):
         return str(error)
-    cause = explain(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-    return f"unexpected error: {cause}"
+    return f"cannot go on: {explain(error)}" if isinstance(error, OSError) else unexpected(error)
 
 
 def _short_name(name: str) -> str:

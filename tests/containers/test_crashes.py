@@ -1,0 +1,40 @@
+"""The net itself: an exception that is planted in the hook fails a test, however the start ends."""
+
+import pytest
+
+from devhook.samples import six_adapters
+from tests.support.cases import FIFTH
+from tests.support.machine import PROGRAM, SimulatedMachine
+from tests.support.oci import Bundle
+
+pytestmark = pytest.mark.source_only
+
+PLANTED = """#!{python} -I
+import devhook.{module} as module
+module.{function} = None
+from devhook.main import main
+main()
+"""
+
+
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+@pytest.mark.parametrize(
+    ("module", "function", "env", "policy"),
+    [
+        ("flow", "make_plan", FIFTH, ""),
+        ("container.mounts", "_add_nodes", FIFTH, ""),
+        ("flow", "make_plan", FIFTH, "enforce = false\nshow_warnings = false"),
+        ("flow", "make_plan", {}, ""),
+    ],
+    ids=["refuses", "in a child", "only reports", "asks for nothing"],
+)
+def test_planted_exception_fails_the_test(runtime, module, function, env, policy):
+    machine = SimulatedMachine(six_adapters())
+    machine.set_policy(policy)
+    machine.write(PROGRAM, PLANTED.format(python=machine.python, module=module, function=function), 0o755)
+
+    with pytest.raises(AssertionError, match="unexpected error: TypeError"):
+        try:
+            Bundle(machine, runtime, **env).grant("/dev/infiniband/uverbs0").run()
+        finally:
+            machine.close()

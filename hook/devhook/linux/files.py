@@ -1,11 +1,14 @@
 """Small file operations that several parts share."""
 
 import os
+import sys
 
 from devhook.errors import BadInput
+from devhook.linux.permissions import take_permissions
 from devhook.linux.temporaries import create_held, sweep
 
 MAX_DOCUMENT = 16 << 20
+_NAMES_ENCODING = sys.getfilesystemencoding()
 # Only these mean that something is not there. The last is for a process that ends while it is read.
 ABSENT = (FileNotFoundError, NotADirectoryError, ProcessLookupError)
 
@@ -33,7 +36,8 @@ def drain(fd: int, limit: int = MAX_DOCUMENT) -> bytes:
 def read_attribute(path: str) -> str:
     """A sysfs or procfs file's text, which is empty if the file is absent."""
     try:
-        return read_bytes(path).decode(errors="replace").strip()
+        # As a directory's names are read, since such a file can hold one.
+        return read_bytes(path).decode(_NAMES_ENCODING, "surrogateescape").strip()
     except ABSENT:
         return ""
 
@@ -88,9 +92,12 @@ def write_attribute(path: str, text: str) -> None:
 
 
 def write_atomically(
-    path: str, text: str, mode: int = 0o644, durable: bool = False, owner: tuple[int, int] | None = None
+    path: str, text: str, mode: int | None = None, durable: bool = False, like: str = ""
 ) -> None:
-    """Readers see the old file or the new one. Only what must outlive a power cut pays for `durable`."""
+    """Readers see the old file or the new one. Only what must outlive a power cut pays for `durable`.
+
+    It takes its owner, group, ACL, label and, by default, its mode from `like`, or from the file it replaces.
+    """
     directory, name = os.path.split(path)
     sweep(directory or ".", name)
     try:
@@ -99,9 +106,7 @@ def write_atomically(
             try:
                 file.write(text.encode(errors="surrogateescape"))
                 file.flush()
-                if owner:
-                    os.fchown(fd, *owner)
-                os.fchmod(fd, mode)
+                take_permissions(fd, like or path, mode)
                 if durable:
                     os.fsync(fd)
                 os.rename(temporary, path)

@@ -9,7 +9,6 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from devhook.linux import process
 from devhook.linux.files import read_bytes, write_atomically
 from devhook.model import Json
 from devhook.oci.bundle import Bundle
@@ -61,15 +60,13 @@ def save(bundle: Bundle, edits: Edits) -> None:
         _list_at(bundle.document, path).extend(entries)
     if edits:
         bundle.document[EDITS_KEY] = edits
+    config = os.path.realpath(bundle.path)
     if bundle.document != Bundle(*os.path.split(bundle.path)).document:
-        before = os.stat(bundle.path)
-        owner = (before.st_uid, before.st_gid) if process.is_host_root() else None
-        text = json.dumps(bundle.document)
-        write_atomically(bundle.path, text, before.st_mode & 0o7777, durable=True, owner=owner)
+        write_atomically(bundle.path, json.dumps(bundle.document), durable=True, like=config)
     copy = os.path.join(bundle.directory, EDITS_FILE)
     if _read_copy(bundle.directory) != edits:
         if edits:
-            write_atomically(copy, json.dumps(edits), durable=True)
+            write_atomically(copy, json.dumps(edits), durable=True, like=config)
         else:
             os.unlink(copy)
 

@@ -9,11 +9,18 @@ from functools import partial
 
 from devhook.container.access import Container
 from devhook.container.holder import HOLDER, Holder, held_name
-from devhook.container.libraries import content_of, libc_directory, libc_directory_32, rival_paths, role_of
+from devhook.container.libraries import (
+    content_of,
+    libc_directory,
+    libc_directory_32,
+    rival_paths,
+    role_of,
+)
 from devhook.container.loader_cache import add_to_cache
+from devhook.container.placeholders import Placeholders
 from devhook.errors import REFUSE, WARN, explain
 from devhook.linux.rooted import Place, Root, make_mount_point, same_mount
-from devhook.model.device import LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, SHARED, HostFile
+from devhook.model.device import LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, HostFile
 
 _MAX_TEXT = 4096
 
@@ -27,6 +34,8 @@ class _Provider:
     def __init__(self, root: Root, container: Container) -> None:
         self.root, self.container = root, container
         self.holder = Holder(root, container.mount_label)
+        self.placeholders = Placeholders(self.holder)
+        self.names: set[str] = set()
         self.lacks: list[str] = []
 
     def provide(self, files: list[HostFile]) -> list[str]:
@@ -38,6 +47,7 @@ class _Provider:
         files = [file for file in files if directories.get(file.role) != ""]
         files = [file for file in files if self._attempt(file.level, partial(self.holder.add, file))]
         libraries = [file for file in files if file.role in (LIBRARY, LIBRARY_32)]
+        self.names = {name for file in libraries for name in file.names}
         self._cover_rivals(libraries)
         cached = []
         for file in files:
@@ -90,45 +100,39 @@ class _Provider:
             self._attempt(WARN, partial(cover, path), "cover a wrong copy that the loader will pick")
 
     def _place_library(self, file: HostFile, name: str, path: str) -> None:
+        needs_a_file = file.role == PROGRAM or "." in name.partition(".so.")[2]
         if existing := self.root.find(path):
             with existing:
-                self._cover(existing, file)
-        else:
-            self._link(file, name, path, on_root_only=True)
+                if not (needs_a_file and self.holder.holds(existing)):
+                    return self._cover(existing, file)
+        above, _, entry = path.rpartition("/")
+        with self._writable(above, on_root_only=True) as directory:
+            if needs_a_file and self.placeholders.put(directory.fd, entry):
+                self.holder.mount_over(held_name(file), directory, entry, read_only=False)
+            elif f"{name}.1" in self.names:
+                # As any other tool would make it, so that it serves under that tool too.
+                self._link(file, f"{entry}.1", directory, entry)
+            else:
+                self._link(file, f"{HOLDER}/{held_name(file, name)}", directory, entry)
 
     def _place_file(self, file: HostFile) -> None:
-        is_directory = stat.S_ISDIR(self.holder.stat(held_name(file)).st_mode)
-        if is_directory and file.role == SHARED:
+        above, _, entry = file.names[0].rpartition("/")
+        if stat.S_ISDIR(self.holder.stat(held_name(file)).st_mode):
             # A dangling link would stop the next container from making this directory.
-            above, _, name = file.names[0].rpartition("/")
             with self._writable(above, on_root_only=False) as directory:
                 with suppress(FileExistsError):
-                    make_mount_point(directory.fd, name, is_directory=True)
-                self.holder.mount_over(held_name(file), directory, name, read_only=False)
+                    make_mount_point(directory.fd, entry, is_directory=True)
+                    self.root.adopt(directory.fd, entry)
+                self.holder.mount_over(held_name(file), directory, entry, read_only=False)
             return
         present = [path for path in file.names if self.root.stat(path)]
-        for path in () if is_directory else present:
+        for path in present:
             with self.root.open(path) as existing:
                 if file.text is None or content_of(existing, _MAX_TEXT) != file.text.encode():
                     self._cover(existing, file)
-        if present or file.role == REPLACEMENT:
-            return
-        if file.text is None:
-            self._link(file, file.names[0], file.names[0], on_root_only=False)
-        else:
-            self._write(file, file.text)
-
-    def _write(self, file: HostFile, text: str) -> None:
-        """A file of the container's own, since many an entry point writes the same one."""
-        above, _, entry = file.names[0].rpartition("/")
-        with self._writable(above, on_root_only=False) as directory:
-            try:
-                fd = os.open(entry, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=directory.fd)
-            except FileExistsError:
-                self.holder.mount_over(held_name(file), directory, entry)
-            else:
-                with open(fd, "wb") as written:
-                    written.write(text.encode())
+        if not present and file.role != REPLACEMENT:
+            with self._writable(above, on_root_only=False) as directory:
+                self._link(file, f"{HOLDER}/{held_name(file)}", directory, entry)
 
     def _cover(self, found: Place, file: HostFile) -> None:
         """The image's own copy is for some other driver. It is covered, and left unchanged."""
@@ -147,14 +151,14 @@ class _Provider:
         with self.root.open(above) as directory:
             self.holder.mount_over(held_name(file), directory, name)
 
-    def _link(self, file: HostFile, name: str, path: str, on_root_only: bool) -> None:
-        above, _, entry = path.rpartition("/")
-        with self._writable(above, on_root_only) as directory:
-            try:
-                os.symlink(f"{HOLDER}/{held_name(file, name)}", entry, dir_fd=directory.fd)
-            except FileExistsError:
-                # The image's dangling link, or that of a start which shares this root.
-                self.holder.mount_over(held_name(file), directory, entry)
+    def _link(self, file: HostFile, target: str, directory: Place, entry: str) -> None:
+        try:
+            os.symlink(target, entry, dir_fd=directory.fd)
+        except FileExistsError:
+            # The image's dangling link, or that of a start which shares this root.
+            self.holder.mount_over(held_name(file), directory, entry)
+        else:
+            self.root.adopt(directory.fd, entry)
 
     def _writable(self, path: str, on_root_only: bool) -> Place:
         """A directory, made if need be, that is on the container's own root or on a tmpfs of its own."""

@@ -1,7 +1,7 @@
 """A tmpfs in the container's root that holds the driver's files, which are then linked to.
 
 An empty mount point named like a library would outlive the container and break the next start from the same
-root. A dangling link is as good as no file.
+root. A dangling link is as good as no file, and is made whole or not at all.
 """
 
 import errno
@@ -36,6 +36,8 @@ class Holder:
         with root.open(HOLDER, create_on=root.fd) as place:
             if len(place.trail) != 2 or f"/{place.name}" != HOLDER:
                 raise OSError(errno.ELOOP, "the image has a link here", HOLDER)
+            # The root's own directory, which is what a container with no GPU has at this path.
+            self.underneath = os.dup(place.fd)
             root.cover(place, label, size="8m")
         self._place = root.open(HOLDER)
         if same_mount(self._place.fd, root.fd) or len(self._place.trail) != 2:
@@ -45,6 +47,8 @@ class Holder:
         name = held_name(file)
         if file.text is not None:
             self.write(name, file.text.encode())
+            # A mount of its own stays writable, for many an entry point writes the same file.
+            self.mount_over(name, self._place, name, read_only=False)
         elif file.in_image:
             with self.root.open(file.source) as source:
                 self._bind(source.fd, name, file)
@@ -72,6 +76,10 @@ class Holder:
             bind(fd_path(source), self._place.fd, name, read_only=file.role != SHARED)
         except OSError as error:
             raise OSError(error.errno, error.strerror, file.source) from None
+
+    def holds(self, found: Place) -> bool:
+        """Whether a path has led here, by a link."""
+        return len(found.trail) > 2 and os.path.samestat(os.fstat(found.trail[-2]), os.fstat(self._place.fd))
 
     def stat(self, name: str) -> os.stat_result:
         return os.stat(name, dir_fd=self._place.fd)

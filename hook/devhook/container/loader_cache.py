@@ -1,6 +1,7 @@
-"""Add the driver's libraries to the image's ld.so.cache, where programs such as Triton look for them.
+"""The driver's libraries in the container's ld.so.cache, where programs such as Triton look for them.
 
-The file is replaced as ldconfig would replace it. One that was mounted over would make ldconfig fail.
+A cache that was mounted over would make ldconfig fail, and one that was rewritten would outlive the
+container. So the image's own moves aside, a link takes its place, and the longer one is mounted on the first.
 """
 
 import errno
@@ -9,7 +10,7 @@ import os
 import time
 from contextlib import suppress
 
-from devhook.container.holder import Holder
+from devhook.container.holder import HOLDER, Holder
 from devhook.container.libraries import read_cache
 from devhook.linux.cache_writer import with_libraries
 from devhook.linux.image import CACHE, MAX_CACHE
@@ -17,6 +18,10 @@ from devhook.linux.loader_formats import Damaged
 from devhook.linux.rooted import Place, Root, fd_path, same_mount
 
 _LOCK_TRIES, _LOCK_PAUSE = 50, 0.01
+_NAME = os.path.basename(CACHE)
+_ASIDE = f"{_NAME}.image"
+# What a start that was killed leaves under this name, the next one removes.
+_NEXT = f".{_NAME}.next"
 
 
 def add_to_cache(root: Root, holder: Holder, libraries: list[tuple[str, bool]]) -> None:
@@ -29,11 +34,59 @@ def add_to_cache(root: Root, holder: Holder, libraries: list[tuple[str, bool]]) 
             _wait_for(lock)
             old = _sound_cache(root)
             if (new := with_libraries(old, libraries)) != old:
-                _put_in_place(root, holder, etc, new)
+                holder.write(_NAME, new)
+                _put_in_place(root, holder, etc, has_own=bool(old))
         except Damaged as fault:
             raise OSError(errno.EINVAL, f"it {fault}", CACHE) from None
         finally:
             os.close(lock)
+
+
+def _sound_cache(root: Root) -> bytes:
+    cache = read_cache(root)
+    if len(cache) > MAX_CACHE:
+        raise Damaged("is too large")
+    return cache
+
+
+def _put_in_place(root: Root, holder: Holder, etc: Place, has_own: bool) -> None:
+    target = _ASIDE if has_own else f"{HOLDER}/{_NAME}"
+    # On a volume, or where it cannot be written, ldconfig is not to replace it either.
+    if same_mount(etc.fd, root.fd) and not _is_link_to(target, etc):
+        with suppress(OSError):
+            try:
+                _make_link(root, etc, target)
+            finally:
+                _remove(_NEXT, etc.fd)
+    if not _is_link_to(target, etc):
+        holder.mount_over(_NAME, etc, _NAME)
+    elif has_own:
+        holder.mount_over(_NAME, etc, _ASIDE)
+
+
+def _make_link(root: Root, etc: Place, target: str) -> None:
+    """After each step, the path leads to what it did before."""
+    _remove(_NEXT, etc.fd)
+    if target == _ASIDE:
+        with root.open(CACHE) as own:
+            # A hard link needs no room, and keeps the file's owner, mode and label.
+            os.link(fd_path(own.fd), _NEXT, dst_dir_fd=etc.fd, follow_symlinks=True)
+        os.rename(_NEXT, _ASIDE, src_dir_fd=etc.fd, dst_dir_fd=etc.fd)
+        _remove(_NEXT, etc.fd)  # A rename between two names of one file leaves both.
+    os.symlink(target, _NEXT, dir_fd=etc.fd)
+    root.adopt(etc.fd, _NEXT)
+    os.rename(_NEXT, _NAME, src_dir_fd=etc.fd, dst_dir_fd=etc.fd)
+
+
+def _is_link_to(target: str, etc: Place) -> bool:
+    with suppress(OSError):
+        return os.readlink(_NAME, dir_fd=etc.fd) == target
+    return False
+
+
+def _remove(name: str, directory: int) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=directory)
 
 
 def _wait_for(lock: int) -> None:
@@ -46,30 +99,3 @@ def _wait_for(lock: int) -> None:
         except OSError:
             return None  # This file system has no locks.
     return None
-
-
-def _sound_cache(root: Root) -> bytes:
-    cache = read_cache(root)
-    if len(cache) > MAX_CACHE:
-        raise Damaged("is too large")
-    return cache
-
-
-def _put_in_place(root: Root, holder: Holder, etc: Place, cache: bytes) -> None:
-    """A link, or anything else at the cache's path, is replaced and not followed."""
-    name = os.path.basename(CACHE)
-    if same_mount(etc.fd, root.fd):
-        temporary = f".{name}.{os.urandom(6).hex()}"
-        try:
-            with open(
-                os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=etc.fd), "wb"
-            ) as file:
-                file.write(cache)
-            os.rename(temporary, name, src_dir_fd=etc.fd, dst_dir_fd=etc.fd)
-            return
-        except OSError:
-            with suppress(OSError):
-                os.unlink(temporary, dir_fd=etc.fd)
-    # It is on a volume, or cannot be written, so ldconfig is not to replace it either.
-    holder.write(name, cache)
-    holder.mount_over(name, etc, name)

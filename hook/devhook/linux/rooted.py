@@ -49,7 +49,7 @@ class Root:
         """Resolve as the container would. Missing directories are made only on the mount of `create_on`."""
         place = Place(self.fd, path)
         try:
-            _walk(place, create_on)
+            _walk(self, place, create_on)
         except OSError as error:
             place.back_to(1)
             raise OSError(error.errno, error.strerror, path) from None
@@ -68,6 +68,13 @@ class Root:
             with place:
                 return os.fstat(place.fd)
         return None
+
+    def adopt(self, directory: int, name: str) -> None:
+        """What is made in the root's own file system is its owner's, who must be able to remove it."""
+        top = os.fstat(self.fd)
+        if (top.st_uid or top.st_gid) and same_mount(directory, self.fd):
+            with suppress(OSError):  # A user namespace may not know that owner.
+                os.chown(name, top.st_uid, top.st_gid, dir_fd=directory, follow_symlinks=False)
 
     def isolate(self, place: Place) -> None:
         """Make the mount that holds a place a slave, so that nothing mounted there reaches the host."""
@@ -99,13 +106,13 @@ class Root:
             self._empty = open_entry(place.trail[-2], place.name)
 
 
-def _walk(place: Place, create_on: int | None) -> None:
+def _walk(root: Root, place: Place, create_on: int | None) -> None:
     pending, links = place.path.split("/")[::-1], 0
     while pending:
         name = pending.pop()
         if name == "..":
             place.back_to(len(place.trail) - 1)
-        elif name not in ("", ".") and (target := _step(place, name, create_on)):
+        elif name not in ("", ".") and (target := _step(root, place, name, create_on)):
             links += 1
             if links > _MAX_LINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
@@ -113,7 +120,7 @@ def _walk(place: Place, create_on: int | None) -> None:
             pending += target.split("/")[::-1]
 
 
-def _step(place: Place, name: str, create_on: int | None) -> str:
+def _step(root: Root, place: Place, name: str, create_on: int | None) -> str:
     """Go down to one entry. If it is a link, returns its target."""
     above, place.name = place.trail[-1], name
     try:
@@ -127,7 +134,8 @@ def _step(place: Place, name: str, create_on: int | None) -> str:
             raise
         with suppress(FileExistsError):  # Another start that shares this root was quicker.
             os.mkdir(name, 0o755, dir_fd=above)
-        return _step(place, name, None)
+            root.adopt(above, name)
+        return _step(root, place, name, None)
     return ""
 
 

@@ -56,7 +56,8 @@ def printable(text: str) -> str:
     """Escape control characters, so that a container's text cannot forge a line or drive a terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    # A byte that is no text is shown as that byte.
+    return "".join(c if c.isprintable() else ascii(c)[1:-1].replace("\\udc", "\\x") for c in text)
 
 
 def shorten(text: str, limit: int = 120) -> str:

@@ -7,6 +7,7 @@ from devhook.container.waiting import await_nodes
 from devhook.errors import REFUSE, Finding
 from devhook.families import FAMILIES, all_checks, family_named
 from devhook.families.allocation import readings
+from devhook.families.reports import reports_of
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.model.checks import EXPECT, HOST, LINK_DEGRADED, UNREADABLE
@@ -40,13 +41,31 @@ def examine(inventory: Inventory, policy: Policy, with_expect: bool, job: Mappin
         found = [each for each in found if each.subject in subjects]
     draining = {check.id for check in all_checks() if check.drains}
 
+    slow = _slower_than_siblings(survey)
+
     def drains(finding: Finding) -> bool:
+        # A shortfall may be the policy's mistake, which one push would bring to every node.
         if finding.check in (EXPECT.id, LINK_DEGRADED.id) or finding.subject == HOST:
-            return with_expect and finding.check in (*draining, EXPECT.id, LINK_DEGRADED.id)
+            is_asked = with_expect and finding.check in (*draining, EXPECT.id, LINK_DEGRADED.id)
+            return is_asked or finding in slow
         return finding.check in draining
 
     doubts = [each for each in found if each.check == UNREADABLE.id]
     return Health(list(filter(drains, found)), doubts, _beyond_doubt(survey, doubts))
+
+
+def _slower_than_siblings(survey: Survey) -> set[Finding]:
+    """What refuses a start for a link's rate, where another of the node's links shows that it can be had."""
+    proven = {
+        verdict.grant.family
+        for verdict in survey.verdicts
+        if verdict.in_service
+        and reports_of(family_named(verdict.grant.family)).has_expected_rate(
+            verdict.details, verdict.grant.terms
+        )
+    }
+    of_starts = (f for verdict in survey.verdicts if verdict.grant.family in proven for f in verdict.findings)
+    return {finding for finding in of_starts if finding.check == LINK_DEGRADED.id}
 
 
 def _beyond_doubt(survey: Survey, doubts: list[Finding]) -> set[str]:

@@ -1,6 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1, for the real Python binding to load. It answers from a file of lines:
  *   gpu BUS_ID UUID MILLIWATTS     mig UUID GI CI     process PID BYTES SM_PERCENT     mig-mode     lost     hang
- *   fabric STATE STATUS
+ *   fabric STATE STATUS     joins-after READINGS
  * All but hang belong to the gpu before them. */
 #include <stdio.h>
 #include <string.h>
@@ -15,7 +15,8 @@ struct pci { char legacy[16]; unsigned numbers[5]; char bus_id[32]; };
 struct fabric { unsigned char cluster[16]; unsigned status, clique; unsigned char state; };
 struct device {
     char bus_id[32], uuid[96];
-    unsigned milliwatts, gi, ci, lost, mig_mode, fabric_state, fabric_status, mig_count, process_count, sm[MAX];
+    unsigned milliwatts, gi, ci, lost, mig_mode, fabric_state, fabric_status, joins_after,
+        mig_count, process_count, sm[MAX];
     struct process processes[MAX];
     struct device *migs;
 };
@@ -44,6 +45,8 @@ int nvmlInitWithFlags(unsigned flags)
             fields = fscanf(file, "%u %llu %u", &gpu->processes[n].pid, &gpu->processes[n].bytes, &gpu->sm[n]);
         } else if (!strcmp(word, "fabric")) {
             fields = fscanf(file, "%u %u", &gpu->fabric_state, &gpu->fabric_status);
+        } else if (!strcmp(word, "joins-after")) {
+            fields = fscanf(file, "%u", &gpu->joins_after);
         } else if (!strcmp(word, "mig-mode")) {
             gpu->mig_mode = 1;
         } else if (!strcmp(word, "lost")) {
@@ -68,6 +71,8 @@ int nvmlDeviceGetGraphicsRunningProcesses_v3(struct device *d, unsigned *count, 
 
 int nvmlDeviceGetGpuFabricInfo(struct device *d, struct fabric *info)
 {
+    if (d->joins_after && !--d->joins_after)
+        d->fabric_state = 3;
     *info = (struct fabric){.status = d->fabric_status, .state = d->fabric_state};
     return d->fabric_state ? OK : NOT_SUPPORTED;
 }

@@ -7,10 +7,12 @@ from devhook.health import examine
 from devhook.inventory import Inventory
 from devhook.model.target import Given
 from devhook.policy import Policy
-from devhook.records.holders import _slurm_job
+from devhook.records.holders import _owner_uid_request, _slurm_job
 from devhook.samples import SimulatedHost, gpu_node
+from devhook.slurm import control
 from devhook.snapshot import SnapshotHost
-from tests.support.plans import chosen, plan_for
+from tests.support.hosts import entry, set_port
+from tests.support.plans import chosen, plan_for, refused
 
 UNDER_SLURM = {"under_slurm": True, "under_enroot": True}
 PER_TASK = {"SLURM_GPUS_PER_TASK": "1", "SLURM_NTASKS": "2"}
@@ -236,3 +238,146 @@ def test_mistaken_policy_drains_no_healthy_node(policy, drains_with_expect):
 )
 def test_job_is_known_by_its_cgroup(path, job):
     assert _slurm_job(f"9:name=systemd:/\n{path}", claimed="77") == job
+
+
+REORDERED = ["Name=gpu File=/dev/nvidia[0,3]", "Name=gpu File=/dev/nvidia[1-2]"]
+TYPED = "Name=gpu Type=t4 File=/dev/nvidia[1-2]\nName=gpu Type=A100 File=/dev/nvidia[0,3]"
+NODES = "NodeName=DEFAULT Gres=gpu:t4:4\nNodeName=gpu[01-09] Gres=nic:2,gpu:a100:2,gpu:t4:2 CPUs=4"
+# In each, Slurm's ids 0 and 1 are nvidia0 and nvidia3.
+SPELLINGS = {
+    "spaces": {"gres.conf": 'Name = gpu  File =/dev/nvidia[0,3]\nName= gpu File = "/dev/nvidia[1-2]"'},
+    "include": {"gres.conf": f"include more.conf # theirs\n{REORDERED[1]}", "more.conf": REORDERED[0]},
+    "nested": {"gres.conf": "Include /etc/slurm/%c", "hpc": "Include last", "last": "\n".join(REORDERED)},
+    "continued": {"gres.conf": f"Name=gpu \\ \r\n  File=/dev/nvidia[0,3]\r\n{REORDERED[1]}\r\n"},
+    "several files": {
+        "gres.conf": "".join(
+            f"Name=gpu MultipleFiles=/dev/dri/card{n},/dev/nvidia{n}\n" for n in (0, 3, 1, 2)
+        )
+    },
+    "types": {"gres.conf": TYPED, "slurm.conf": f"SchedulerParameters=a=1\n{NODES}"},
+    "types by include": {"gres.conf": TYPED, "slurm.conf": "Include nodes.conf", "nodes.conf": NODES},
+}
+NOT_UNDERSTOOD = {
+    "missing include": {"gres.conf": "Include absent.conf"},
+    "endless include": {"gres.conf": "Include gres.conf"},
+    "new key": {"gres.conf": "Name=gpu Devices=/dev/nvidia[0,3,1,2]"},
+    "stray word": {"gres.conf": "Name=gpu File /dev/nvidia[0,3,1,2]"},
+    "types in no known order": {"gres.conf": TYPED, "slurm.conf": "NodeName=other Gres=gpu:4"},
+}
+ON_GPU07 = {"SLURMD_NODENAME": "gpu07", "SLURM_CLUSTER_NAME": "hpc"}
+
+
+def configured(files):
+    host = gpu_node()
+    host.write("/etc/slurm", **files)
+    return host
+
+
+def two_tasks(files):
+    denied = "nvidia1 nvidia2 nvidia3"
+    request = TWO_TASKS | {"SLURM_CLUSTER_NAME": "hpc"}
+    return step_plan(configured(files), files["gres.conf"], {"gpu": "0,1"}, denied, **request)
+
+
+def prolog_drains_for(files, minor):
+    host = configured(files)
+    host.nodes[f"/dev/nvidia{minor}"]["minor"] = 99
+    return bool(faults(host, job={"SLURM_JOB_GPUS": "1", **ON_GPU07}))
+
+
+@pytest.mark.parametrize("files", SPELLINGS.values(), ids=SPELLINGS)
+def test_every_spelling_of_the_configuration_gives_the_jobs_gpus(files):
+    plan = two_tasks(files)
+
+    assert (chosen(plan), plan.warnings) == (["nvidia0", "nvidia3"], [])
+    assert [minor for minor in range(4) if prolog_drains_for(files, minor)] == [3]
+
+
+@pytest.mark.parametrize("files", NOT_UNDERSTOOD.values(), ids=NOT_UNDERSTOOD)
+def test_configuration_that_is_not_understood_is_not_guessed_at(files):
+    assert [each.check for each in two_tasks(files).findings] == ["step-allocation"]
+    assert all(prolog_drains_for(files, minor) for minor in range(4))
+
+
+@pytest.mark.parametrize(
+    ("denied", "step", "names"),
+    [
+        ("nvidia0", {"SLURM_STEP_GPUS": "1,2", "SLURM_GPUS_ON_NODE": "2"}, ["nvidia1", "nvidia2"]),
+        ("nvidia0", {"SLURM_STEP_GPUS": "1,2"}, ["nvidia1", "nvidia2"]),
+        ("", {"SLURM_STEP_GPUS": "0,1,2"}, ["nvidia0", "nvidia1", "nvidia2"]),
+        ("nvidia0 nvidia1 nvidia2", {}, []),
+        ("nvidia0 nvidia1", {"SLURM_STEP_GPUS": "2,3", "SLURM_GPUS_ON_NODE": "2"}, None),
+        ("nvidia0 nvidia1 nvidia2", {"SLURM_STEP_GPUS": "3"}, None),
+        ("nvidia0 nvidia1", {"SLURM_STEP_GPUS": "2", "SLURM_GPUS_ON_NODE": "2", **PER_TASK}, None),
+        ("", {}, None),
+    ],
+)
+def test_missing_node_refuses_all_only_if_its_gpu_may_be_the_steps(denied, step, names):
+    host = gpu_node()
+    del host.nodes["/dev/nvidia3"]
+
+    plan = step_plan(host, "Name=gpu File=/dev/nvidia[0-3]", {}, denied, nvidia="all", **step)
+
+    if names is None:
+        assert "nvidia3 is missing" in refused(plan)
+    else:
+        assert (chosen(plan), plan.warnings) == (names, [])
+
+
+@pytest.mark.parametrize(("ids", "starts"), [("0", True), ("0,1", False), ("", False)])
+def test_missing_node_refuses_all_only_if_its_adapter_may_be_the_jobs(ids, starts):
+    host, conf = gpu_node(), "Name=nic File=/dev/infiniband/uverbs[0-1]"
+    del host.nodes["/dev/infiniband/uverbs1"]
+
+    plan = step_plan(host, conf, {"nic": ids}, "", mellanox="all", SLURM_STEP_NICS="mlx5_0")
+
+    assert chosen(plan) == ["mlx5_0"] if starts else "uverbs1 is missing" in refused(plan)
+
+
+@pytest.mark.parametrize("level", ["warn", "refuse"])
+def test_nodes_fault_drains_if_it_refuses_jobs(level):
+    slow, nameless = set_port(gpu_node(), "mlx5_1", rate="50 Gb/sec (1X HDR)"), gpu_node()
+    nameless.write(entry(nameless, "mlx5_1"), node_guid="0000:0000:0000:0000")
+
+    for host, check in ((slow, "link-degraded"), (nameless, "addressing")):
+        policy = {"expect": {"link_gbps": 200}, "checks": {check: level}}
+        refusals = [problem.check for problem in plan_for(host, policy, mellanox="all").problems]
+        assert faults(host, policy, job={}) == refusals == [check] * (level == "refuse")
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "is_drained"),
+    [
+        ("IDLE", "devhook: an older fault", True),
+        ("MIXED", "new fans", True),
+        ("IDLE", "devhook: this fault", True),
+        ("IDLE+DRAIN", "new fans", False),
+        ("DOWN+NOT_RESPONDING", "Not responding", False),
+        ("IDLE+DRAIN", "devhook: this fault", False),
+    ],
+)
+def test_flags_decide_a_drain_and_not_a_reason_that_has_stayed(monkeypatch, state, reason, is_drained):
+    """A stand-in for scontrol, with what Slurm 24.11 shows of a resumed node."""
+    calls, shown = [], f"NodeName=n1\n   State={state} ThreadsPerCore=1\n   Reason={reason} [root@2026-01-01]"
+    monkeypatch.setattr(control, "_run", lambda _, verb, *rest: calls.append(verb) or shown)
+
+    control.drain("devhook: this fault")
+
+    assert calls == ["show", *["update"] * is_drained]
+
+
+def test_binding_is_advised_only_for_the_slurm_that_needs_it():
+    step = {"SLURM_STEP_NICS": "mlx5_0", "SLURMD_TRES_BIND": "gpu:per_task:1"}
+
+    (warning,) = step_plan(
+        gpu_node(), "", {}, "infiniband/uverbs0 infiniband/uverbs1", mellanox="all", **step
+    ).warnings
+
+    assert "on Slurm 22.05 alone, add --accel-bind=n" in warning
+
+
+@pytest.mark.parametrize(
+    ("machine", "number"), [("x86_64", 0xB704), ("aarch64", 0xB704), ("ppc64le", 0x2000B704)]
+)
+def test_namespaces_owner_is_asked_for_by_the_machines_own_number(machine, number):
+    assert _owner_uid_request(machine) == number

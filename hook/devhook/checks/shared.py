@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from devhook.errors import REQUEST, Finding, shorten
 from devhook.families import family_named
 from devhook.model.checks import CONTAINER, GRANTED_BY_OTHERS, MEMLOCK, OVER_ALLOCATION
-from devhook.model.grant import ADAPTER, GUEST_DEVICE, INJECT, Grant
+from devhook.model.grant import ADAPTER, DEFER, GUEST_DEVICE, INJECT, Grant
 from devhook.model.selection import device_key
 
 # MPI and NCCL register far more than the usual 64 KiB or 8 MiB, and a guest pins all of its memory.
@@ -57,6 +57,13 @@ def plugins_allocation(grant: Grant) -> Iterator[Finding]:
             yield GRANTED_BY_OTHERS.finding(device.label, text, "restart the device plugin, and then the pod")
 
 
+def ownerless_nodes(grant: Grant) -> Iterator[Finding]:
+    """Its device has lost its driver or left, or a plugin or CDI spec remembers an older number."""
+    for path in grant.scan.ownerless if grant.choice.mode != DEFER else ():
+        text = f"the container was given it, but no {family_named(grant.family).noun} of this host has it"
+        yield GRANTED_BY_OTHERS.finding(path, text, "devhook doctor; then renew what grants it")
+
+
 def over_allocation(grant: Grant) -> Iterator[Finding]:
     """A pod with no allocation draws none: there, the variable is how its admin chose to give adapters."""
     target, choice = grant.terms.target, grant.choice
@@ -77,4 +84,4 @@ def over_allocation(grant: Grant) -> Iterator[Finding]:
         yield OVER_ALLOCATION.finding(" ".join(map(str, choice.selections)), text, remedy)
 
 
-SHARED = (memlock, plugins_allocation, over_allocation)
+SHARED = (memlock, plugins_allocation, ownerless_nodes, over_allocation)

@@ -1,7 +1,9 @@
 """`doctor`."""
 
 import json
+import re
 from argparse import Namespace
+from collections.abc import Iterator
 
 from devhook.cli.options import open_host, open_policy
 from devhook.cli.printing import paint, print_json
@@ -61,12 +63,25 @@ def _examine(options: Namespace) -> list[Json]:
         findings.append(
             SET_UP.finding("policy", f"deny names {selector}, which is not here", "devhook list", WARN)
         )
-    rows += _rows(findings)
+    rows += _rows([*findings, *_shifting_names(survey, policy)])
     # A snapshot holds no engine's configuration.
     if options.host is None and options.engine != ["none"]:
         wired, findings = wiring_findings(options.engine)
         rows += [_ok(engine, "it calls the hook") for engine in wired] + _rows(findings)
     return rows
+
+
+def _shifting_names(survey: Survey, policy: Policy) -> Iterator[Finding]:
+    """Drivers number their devices in the order in which they come up, which differs between boots."""
+    for device in (verdict.device for verdict in survey.verdicts):
+        is_counted = re.fullmatch(r"\w+_\d+", device.name) or any(n.name == device.name for n in device.nodes)
+        if (
+            is_counted
+            and device.bdf in device.keys
+            and policy.deny.intersection(device.deny_keys) == {device.name}
+        ):
+            text = f"deny names {device.name}, which can be another card after a boot or on another node"
+            yield SET_UP.finding("policy", text, f"deny it by its BDF, {device.bdf}, or by its netdev", WARN)
 
 
 def _settings_findings(inventory: Inventory, survey: Survey) -> list[Finding]:

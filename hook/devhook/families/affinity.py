@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from devhook.errors import Finding
 from devhook.host import pci
 from devhook.model.device import Device
 
@@ -28,3 +29,15 @@ def nearest(
     ranks = [closeness(anchor, candidate, topology) for candidate in candidates]
     best = max(ranks)
     return best, [candidate for candidate, rank in zip(candidates, ranks, strict=True) if rank == best]
+
+
+def undecided(
+    anchor: Device, candidates: Sequence[Device], topology: Mapping[str, Position]
+) -> list[Finding]:
+    """The read errors that the choice depends on. NUMA nodes only decide between equally near cards."""
+    if not any(device.unplaced for device in (anchor, *candidates)):
+        return []
+    shared = [closeness(anchor, candidate, topology)[0] for candidate in candidates]
+    tied = [candidate for candidate, count in zip(candidates, shared, strict=True) if count == max(shared)]
+    deciding = (anchor, *tied) if len({pci.card(device.bdf) for device in tied}) > 1 else ()
+    return [d.unplaced for d in deciding if d.unplaced and pci.card(d.bdf) not in topology]

@@ -10,7 +10,7 @@ from devhook.host import Host
 from devhook.linux.child import find_program, run_program
 from devhook.model import Json
 from devhook.model.checks import STEP_ALLOCATION
-from devhook.model.device import Device, Node
+from devhook.model.device import Device, Node, not_the_jobs
 
 SLURM_DIRECTORY = "/opt/slurm/bin"
 _TIME_LIMIT = 5
@@ -30,7 +30,8 @@ def readings(
     except OSError:
         return []
     by_path = {device.nodes[0].path: device for device in devices if device.nodes}
-    numberings = [{str(n): by_path[file] for n, file in enumerate(resource.files) if file in by_path}]
+    listed = ((n, file) for n, files in enumerate(resource.files) for file in files)
+    numberings = [{str(n): by_path[file] for n, file in listed if file in by_path}]
     if resource.is_detected or not resource.files:
         # By its version, Slurm counts what it has found in the order of the bus or of the nodes' numbers.
         numberings.append({str(n): device for n, device in enumerate(by_path.values())})
@@ -45,7 +46,7 @@ def confined(host: Host, devices: Sequence[Device], gres: str, env: Mapping[str,
 
     files: list[str] = []
     with suppress(OSError):  # Reading ids fails on the same error, which then draws a warning.
-        files = read_resource(host, gres, env).files
+        files = [file for each in read_resource(host, gres, env).files for file in each]
     return [device for device in devices if device.nodes and device.nodes[0].path in files] or list(devices)
 
 
@@ -55,6 +56,28 @@ def jobs_readings(
     """The same for all that the job has on this node, its other steps' devices included."""
     ids = host.ask("slurm_job", lambda: _ask_controller(env)).get(gres, "")
     return readings(host, devices, gres, ids, env)
+
+
+def broken_elsewhere(
+    host: Host, devices: Sequence[Device], gres: str, env: Mapping[str, str], ids: str | None
+) -> set[Device]:
+    """Those whose node is missing or stale, so that no cgroup can be asked, and that are not the job's.
+
+    `ids` are the step's: "" if only the controller knows them all, and None if Slurm gave it none.
+    """
+    present = [device for device in devices if device.nodes and not device.part_of]
+    broken = {device for device in confined(host, present, gres, env) if device.nodes[0].fault}
+    if not broken:
+        return set()
+    if ids is None:
+        sound = [device for device in present if not device.nodes[0].fault]
+        return broken if sound and all(d.nodes[0].denial == errno.EPERM for d in sound) else set()
+    found = readings(host, devices, gres, ids, env) or jobs_readings(host, devices, gres, env)
+    return broken.difference(*found) if found else set()
+
+
+def as_other_jobs(devices: Sequence[Device], others: set[Device]) -> tuple[Device, ...]:
+    return tuple(d._replace(foreign=not_the_jobs(d.label)) if d in others else d for d in devices)
 
 
 def bound_to_tasks(
@@ -99,13 +122,18 @@ def unknown_step(things: str) -> Finding:
     return STEP_ALLOCATION.finding("the step", text, f"bind no {things} to tasks, or give the step them all")
 
 
+def scontrol(arguments: list[str], env: Mapping[str, str], time_limit: float) -> str:
+    """As a job's user runs it. Empty if it is not here, or does not answer in time."""
+    program = find_program("scontrol") or f"{SLURM_DIRECTORY}/scontrol"
+    settings = {name: env[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in env}
+    with suppress(OSError):
+        return run_program([program, *arguments], time_limit, settings)[1]
+    return ""
+
+
 def _ask_controller(env: Mapping[str, str]) -> Json:
-    job, output = env.get("SLURM_JOB_ID", ""), ""
-    if job.isdecimal():
-        program = find_program("scontrol") or f"{SLURM_DIRECTORY}/scontrol"
-        settings = {name: env[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in env}
-        with suppress(OSError):
-            output = run_program([program, "-d", "show", "job", job], _TIME_LIMIT, settings)[1]
+    job = env.get("SLURM_JOB_ID", "")
+    output = scontrol(["-d", "show", "job", job], env, _TIME_LIMIT) if job.isdecimal() else ""
     return ids_on_node(output, job, env.get("SLURMD_NODENAME", ""))
 
 

@@ -88,6 +88,8 @@ class Family(NamedTuple):
     pins_memory: bool = False
     # The directory that has all its nodes, where a stray one misleads programs.
     node_directory: str = ""
+    # How the paths start that end in one device's number, each with where the kernel lists those, if it does.
+    numbered_nodes: Mapping[str, str] = {}
     # Whether its libraries pass over a node that the cgroup denies, so that such a one is no stray.
     skips_denied: bool = False
     # A path that every host with its driver has. Without it, another family's need does not load this one.

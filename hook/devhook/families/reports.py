@@ -65,6 +65,9 @@ class Reports(NamedTuple):
     # Raises BadInput for a setting that names a file which is not what it should be.
     check_settings: Callable[[Host, Terms], None] = lambda host, terms: None
 
+    # For draining: whether a device's details show a link that is as fast as policy expects.
+    has_expected_rate: Callable[[Any, Terms], bool] = lambda details, terms: False
+
     # For `check`. By default, each node that starts like the family's stands for a device.
     read_shown: Callable[[Host], Iterable[Shown]] | None = None
 

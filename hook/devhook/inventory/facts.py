@@ -1,6 +1,7 @@
 """Read all that a plan will depend on, before anything is chosen."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from devhook.errors import BadInput
 from devhook.families import FAMILIES
@@ -91,10 +92,10 @@ def _may_have_driver(host: Host, family: Family) -> bool:
 def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:
     try:
         scan = family.steps().read(host, terms)
+        if terms.holding:
+            scan = scan._replace(ownerless=tuple(_ownerless(host, family, terms, scan)))
         if placing or terms.surveying:
-            devices, idle = (
-                tuple(_placed(host, d, placing) for d in group) for group in (scan.devices, scan.idle)
-            )
+            devices, idle = (tuple(_placed(host, d) for d in group) for group in (scan.devices, scan.idle))
             return scan._replace(devices=devices, idle=idle)
     except OSError as error:
         return Scan(failure=unreadable(HOST, error))
@@ -105,13 +106,27 @@ def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:
     return scan
 
 
-def _placed(host: Host, device: Device, is_needed: bool) -> Device:
+def _ownerless(host: Host, family: Family, terms: Terms, scan: Scan) -> Iterator[str]:
+    if any(device.doubt and not device.nodes for device in scan.devices):
+        return  # That one may be the owner.
+    owned = {node.path for device in scan.devices for node in device.nodes}
+    for path in sorted(terms.target.given.paths - owned):
+        stem = path.rstrip("0123456789")
+        if stem == path or (listing := family.numbered_nodes.get(stem)) is None:
+            continue
+        with suppress(OSError):
+            if listing and host.stat(f"{listing}/{path.rpartition('/')[2]}"):
+                continue
+            # With no list to go by, it takes a card on the bus: a Jetson's GPU has such a node too.
+            if listing or scan.devices or scan.idle:
+                yield path
+
+
+def _placed(host: Host, device: Device) -> Device:
     try:
         return device._replace(numa=pci.numa_node(host, device.bdf))
-    except OSError:
-        if is_needed:
-            raise
-        return device
+    except OSError as error:
+        return device._replace(unplaced=unreadable(device.label, error))
 
 
 def every_device(facts: Facts) -> dict[str, list[Device]]:

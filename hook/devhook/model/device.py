@@ -136,8 +136,9 @@ class Device(NamedTuple):
     part_of: tuple[str, ...] = ()
     # The family's own record of it.
     facts: Any = None
-    # Read only where it is needed.
+    # Read only where it is needed. The second is why that failed.
     numa: int | None = None
+    unplaced: Finding | None = None
 
     def __hash__(self) -> int:
         # Hashing every node, each time, would be a tenth of a large start.
@@ -177,7 +178,9 @@ def device_label(name: str, bdf: str) -> str:
 
 
 def outside_cgroup(label: str, first: Node) -> Finding | None:
-    if first.denial != errno.EPERM:
-        return None
+    return not_the_jobs(label) if first.denial == errno.EPERM else None
+
+
+def not_the_jobs(label: str) -> Finding:
     remedy = "ask the scheduler for it (--gres), or select another"
     return UNAVAILABLE.finding(label, "it is outside this job's cgroup", remedy)

@@ -85,10 +85,12 @@ class Scan(NamedTuple):
     facts: Any = None
     # The roles of other families whose devices the answer depends on.
     needs: tuple[str, ...] = ()
-    # The answer will be known only once the container's namespaces exist.
+    # The answer will be known only to the hook: once the namespaces exist, or a later runtime has acted.
     provisional: bool = False
     # Why nothing could be read.
     failure: Finding | None = None
+    # The nodes that the container was given, and that lead to no device.
+    ownerless: tuple[str, ...] = ()
 
 
 class Choice(NamedTuple):

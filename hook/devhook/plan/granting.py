@@ -9,7 +9,6 @@ from devhook.families.interface import Family
 from devhook.model.checks import BAD_REQUEST, NO_ACCESS, UNREADABLE
 from devhook.model.device import Device, Node
 from devhook.model.grant import DEFER, INJECT, VERIFY, Audit, Choice, Edits, Grant, Peers, Scan, Terms
-from devhook.model.target import Target
 
 
 def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: Peers) -> Grant:
@@ -34,7 +33,7 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
     for edits in wanted:
         findings += edits.findings
         for subject, node in edits.nodes:
-            if not (finding := _why_not(subject, node, terms.target)):
+            if not (finding := _why_not(subject, node, terms)):
                 nodes.setdefault(node.path, (subject, node))
                 continue
             findings.append(finding)
@@ -61,12 +60,15 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
     )
 
 
-def _why_not(subject: str, node: Node, target: Target) -> Finding | None:
+def _why_not(subject: str, node: Node, terms: Terms) -> Finding | None:
     """What keeps a node of the host's from being given."""
+    target = terms.target
     if node.fault:
         finding = node.finding(subject)
         if node.made_by and node.absent and not target.has_waited:
-            return finding._replace(text=f"{finding.text}; a start will make it", level=WARN)
+            # A start will say nothing of it. The admin should hear, since a start without root cannot.
+            level = WARN if terms.surveying else NOTE
+            return finding._replace(text=f"{finding.text}; a start will make it", level=level)
         return finding
     if node.denial == errno.EPERM:
         text, remedy = (

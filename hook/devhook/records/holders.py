@@ -17,7 +17,10 @@ from devhook.model.holder import Holder
 from devhook.records.reading import read_records, visible_users
 from devhook.records.schemas import GRANT
 
-_NS_GET_OWNER_UID = 0xB704
+
+def _owner_uid_request(machine: str) -> int:
+    """NS_GET_OWNER_UID. Some architectures have a bit for an ioctl that declares no direction."""
+    return 0xB704 | (1 << 29 if machine.startswith(("ppc", "mips", "sparc", "alpha")) else 0)
 
 
 def current_holders(read_devices: Callable[[], Sequence[Device]]) -> list[Holder]:
@@ -122,5 +125,6 @@ def _belongs_to(pid: int, uid: int) -> bool:
         return True
     # A rootless container's processes have subordinate ids, in a namespace that the user owns.
     with suppress(OSError), open(f"/proc/{pid}/ns/user", "rb") as namespace:
-        return bool(struct.unpack("I", fcntl.ioctl(namespace, _NS_GET_OWNER_UID, bytes(4)))[0] == uid)
+        owner = fcntl.ioctl(namespace, _owner_uid_request(os.uname().machine), bytes(4))
+        return bool(struct.unpack("I", owner)[0] == uid)
     return False

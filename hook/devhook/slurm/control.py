@@ -11,7 +11,7 @@ from devhook.linux.child import SYSTEM_DIRECTORIES, callers_environment, run_pro
 
 # A reason that starts so is devhook's own.
 MARK = "devhook: "
-_TIME_LIMIT = 8
+_TIME_LIMIT, _NOTIFY_TIME_LIMIT = 8, 1
 
 
 class NodeState(NamedTuple):
@@ -20,12 +20,12 @@ class NodeState(NamedTuple):
     reason: str
 
 
-def _run(name: str, *arguments: str) -> str:
+def _run(name: str, *arguments: str, time_limit: float = _TIME_LIMIT) -> str:
     # slurmd gives its scripts no PATH.
     places = (os.environ.get("PATH", ""), *SYSTEM_DIRECTORIES, SLURM_DIRECTORY)
     if not (program := shutil.which(name, path=":".join(filter(None, places)))):
         raise OSError(0, "not found", name)
-    status, output = run_program([program, *arguments], _TIME_LIMIT, callers_environment())
+    status, output = run_program([program, *arguments], time_limit, callers_environment())
     if status:
         raise OSError(0, output or f"exit status {status}", name)
     return output
@@ -47,7 +47,8 @@ def _state() -> NodeState:
 def drain(reason: str) -> None:
     """A node that someone else has taken out of service is left as it is."""
     state = _state()
-    is_free = not state.reason and state.flags.isdisjoint(("DRAIN", "DOWN", "FAIL"))
+    # The reason tells nothing here, since Slurm can keep the last one of a node that is back in service.
+    is_free = state.flags.isdisjoint(("DRAIN", "DOWN", "FAIL"))
     if is_free or (state.reason.startswith(MARK) and state.reason != reason):
         _run("scontrol", "update", f"nodename={_node_name()}", "state=drain", f"reason={reason}")
 
@@ -60,6 +61,10 @@ def resume(mended: tuple[str, ...]) -> bool:
     if is_ours := state.reason.startswith(mended) and "DRAIN" in state.flags and not is_held:
         _run("scontrol", "update", f"nodename={_node_name()}", "state=resume")
     return is_ours
+
+
+def tell_job(job: str, text: str) -> None:
+    _run("scontrol", "notify", job, text, time_limit=_NOTIFY_TIME_LIMIT)
 
 
 def nodes_of_job(job: str) -> str:

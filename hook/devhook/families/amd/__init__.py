@@ -52,6 +52,7 @@ AMD = Family(
     kinds={KIND: "AMD GPU"},
     # Not /dev/dri, which containers have for any vendor's graphics and video.
     node_prefixes=(KFD,),
+    numbered_nodes={"/dev/dri/renderD": "/sys/class/drm"},
     steps=_steps,
     reports=_reports,
     role=ACCELERATOR,

@@ -43,6 +43,7 @@ CXI = Family(
     variables=(VARIABLE,),
     kinds={KIND: "Slingshot"},
     node_prefixes=(NODE_STEM,),
+    numbered_nodes={NODE_STEM: "/sys/class/cxi_user"},
     steps=_steps,
     reports=_reports,
     role=NIC,

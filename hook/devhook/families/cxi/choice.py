@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from devhook.errors import WARN, Finding, shorten
 from devhook.families import lenient
-from devhook.families.affinity import closeness, nearest
+from devhook.families.affinity import closeness, nearest, undecided
 from devhook.families.cxi import CXI
 from devhook.families.cxi.links import Link
 from devhook.families.defaults import Catalog, shortfall
@@ -80,6 +80,7 @@ def _nearest_nics(
             why = scan.facts.links[nic.name].error or "its link is down"
             guesses.append(f"it gets {_names(found)} in place of the nearer {nic.name}: {why}")
     findings = [AFFINITY.finding(subject, text, "name the NICs") for text in dict.fromkeys(guesses)]
+    findings = [finding for anchor in anchors for finding in undecided(anchor, working, {})] or findings
     return [nic for nic in working if nic in chosen], findings
 
 

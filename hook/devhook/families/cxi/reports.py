@@ -54,6 +54,7 @@ def _samples(grant: Grant, meter: Meter) -> Iterator[Sample]:
 
 
 REPORTS = Reports(
+    has_expected_rate=lambda link, terms: link is not None and link.gbps >= terms.expect["cxi_gbps"],
     describe=_describe,
     fields={"netdevs": array(TEXT), "link_up": nullable(FLAG), "gbps": nullable({"type": "number"})},
     tables=(

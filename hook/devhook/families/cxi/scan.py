@@ -54,14 +54,23 @@ def read(host: Host, terms: Terms) -> Scan:
     links = {nic.name: read_link(host, nic) for nic in nics if auto or terms.expect["cxi_links"]}
     scan = Scan(tuple(nics), tuple(idle), facts=NicHost(links), needs=(ACCELERATOR,) * auto)
     in_step = terms.target.under_slurm and any(not selection.none for selection in selections)
-    return _for_whole_step(host, scan, terms) if in_step and any(nic.foreign for nic in nics) else scan
+    is_parted = any(nic.foreign or (nic.nodes and nic.nodes[0].fault) for nic in nics)
+    return _for_whole_step(host, scan, terms) if in_step and is_parted else scan
 
 
 def _for_whole_step(host: Host, scan: Scan, terms: Terms) -> Scan:
     """With the other tasks' NICs as the container's own."""
-    from devhook.families.allocation import as_the_steps, bound_to_tasks, unknown_step
+    from devhook.families.allocation import (
+        as_other_jobs,
+        as_the_steps,
+        bound_to_tasks,
+        broken_elsewhere,
+        unknown_step,
+    )
 
-    present = [nic for nic in scan.devices if nic.nodes]
+    others = broken_elsewhere(host, scan.devices, GRES, terms.env, "")
+    scan = scan._replace(devices=as_other_jobs(scan.devices, others))
+    present = [nic for nic in scan.devices if nic.nodes and nic not in others]
     if (steps := bound_to_tasks(host, scan.devices, present, GRES, terms.env)) is None:
         return scan._replace(facts=scan.facts._replace(about_step=(unknown_step("NICs"),)))
     facts = scan.facts._replace(bound_to_tasks=frozenset(nic.name for nic in steps))

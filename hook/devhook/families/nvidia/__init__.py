@@ -14,9 +14,19 @@ if TYPE_CHECKING:
 VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 GRES = "gpu"
 STEP_VARIABLE = "SLURM_STEP_GPUS"
+# A job that has one of these was allocated GPUs.
+SLURM_SIGNS = {STEP_VARIABLE, "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"}
 ENROOT_HOOK = "98-nvidia.sh"
 # Where the GPU Operator and GKE put the driver, if it is not among the host's own files.
 OTHER_ROOTS = ("/run/nvidia/driver", "/usr/local/nvidia", "/home/kubernetes/bin/nvidia")
+
+# How an error starts that is NVML's own answer.
+NVML_VERDICT = "NVML says"
+WAKE_THE_DRIVER = (
+    "systemctl start nvidia-persistenced, without which NVML starts slowly; dmesg | grep -i nvrm"
+)
+# Registration with the NVLink fabric is under way, and has not been watched for long enough to call it stuck.
+FABRIC_SETTLING = "settling"
 
 CUDA_VERSION = Check("cuda-version", IMAGE)
 GPU_SET_UP = Check("gpu-set-up", NODE)
@@ -57,6 +67,7 @@ NVIDIA = Family(
     variables=(VARIABLE,),
     kinds={"gpu": "GPU", "mig": "MIG"},
     node_prefixes=("/dev/nvidia",),
+    numbered_nodes={"/dev/nvidia": ""},
     steps=_steps,
     reports=_reports,
     role=ACCELERATOR,

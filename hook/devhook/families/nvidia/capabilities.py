@@ -14,7 +14,7 @@ _COMPUTE = {
     "libnvidia-pkcs11": "",
     "libnvidia-pkcs11-openssl3": "",
     "libnvidia-ptxjitcompiler": "1",
-    "libnvidia-tileiras": "",
+    "libnvidia-tileiras": "1",
 }
 _GRAPHICS = {
     "libGLX_nvidia": "0",
@@ -50,8 +50,10 @@ LIBRARIES = {
 }
 # The libraries of these others come with a capability.
 BRINGS = {"video": "compute", "display": "graphics"}
-# These have versions of their own, and so are found by their SONAMEs.
-OWN_VERSION = ("libnvidia-nvvm70", "libnvidia-egl-")
+# These can have versions of their own, and are then found by their SONAMEs.
+OWN_VERSION = ("libnvidia-nvvm70", "libnvidia-egl-", "libnvidia-tileiras")
+# The X server's module, and the windows of nvidia-settings.
+NOT_FOR_CONTAINERS = ("libglxserver_nvidia", "libnvidia-gtk2", "libnvidia-gtk3", "libnvidia-wayland-client")
 # Names that programs ask for, and that ldconfig would not make.
 ALIASES = {
     "libcuda": "libcuda.so",

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from devhook.errors import NOTE, WARN, Finding
 from devhook.families import defaults
 from devhook.families.defaults import Catalog, select, shortfall
-from devhook.families.nvidia import NVIDIA, STEP_VARIABLE
+from devhook.families.nvidia import NVIDIA, SLURM_SIGNS
+from devhook.families.nvidia.files import application_profile
 from devhook.families.nvidia.gpus import uuid_of
 from devhook.families.nvidia.request import OFF, gpu_mode, toolkit_serves
 from devhook.families.nvidia.scan import GpuHost, is_nvml_key
 from devhook.families.vfio import PASSTHROUGH
 from devhook.model.checks import REQUEST_READING, UNAVAILABLE, WITHHELD
-from devhook.model.device import Device
+from devhook.model.device import Device, HostFile
 from devhook.model.grant import (
     ACCELERATOR,
     ADAPTER,
@@ -28,9 +29,6 @@ from devhook.model.grant import (
     Terms,
 )
 from devhook.model.selection import Selection
-
-# A job that has one of these was allocated GPUs.
-SLURM_SIGNS = {STEP_VARIABLE, "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"}
 
 
 def whole_gpus(scan: Scan) -> list[Device]:
@@ -170,6 +168,12 @@ def shared_needs(devices: Sequence[Device], scan: Scan, terms: Terms) -> Edits:
     parts = [facts.support, *(facts.drm[bdf] for bdf in bdfs if bdf in facts.drm), facts.switches]
     return Edits(
         tuple(pair for part in parts for pair in part.nodes),
-        facts.support.files,
+        (*facts.support.files, *_profile(devices, facts)),
         tuple(finding for part in parts for finding in part.findings),
     )
+
+
+def _profile(devices: Sequence[Device], facts: GpuHost) -> list[HostFile]:
+    if not (facts.drm and facts.support.files):
+        return []
+    return [application_profile(node.minor for d in devices if d.facts for node in d.facts.nodes)]

@@ -104,8 +104,24 @@ class Driver:
         directories = self.directories_32 if is_32_bit else self.directories
         return self.find(f"{directory}/{stem}.so.{suffix or self.version}" for directory in directories)
 
+    def libraries(self, is_32_bit: bool = False) -> dict[str, list[str]]:
+        """Each library that ends in the loaded driver's version, with the numbers that its links end in."""
+        names = set(self._names(self.directories_32) if is_32_bit else self._native_names)
+        suffix = f".so.{self.version}"
+        stems = sorted(name.removesuffix(suffix) for name in names if self.version and name.endswith(suffix))
+        # A SONAME has one digit here, and trying each is quicker than a search among thousands of names.
+        return {stem: [n for n in "0123456789" if f"{stem}.so.{n}" in names] for stem in stems}
+
+    @cached_property
+    def _native_names(self) -> list[str]:
+        return self._names(self.directories)
+
+    def _names(self, directories: list[str]) -> list[str]:
+        real = dict.fromkeys(self.host.realpath(self.root + directory) for directory in directories)
+        return [name for directory in real for name in self.aside(self.host.entries, directory) or ()]
+
     def other_versions(self, stem: str) -> list[str]:
-        names = (name for directory in self.directories for name in self.host.entries(self.root + directory))
+        names = self._native_names
         versions = (name.removeprefix(f"{stem}.so.") for name in names if name.startswith(f"{stem}.so."))
         return sorted(set(filter(_is_version, versions)))
 

@@ -3,7 +3,7 @@
 import json
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from devhook.errors import IGNORE, NOTE, REFUSE, WARN, Finding, cannot_read
 from devhook.families.nvidia import NVIDIA
@@ -13,6 +13,7 @@ from devhook.families.nvidia.capabilities import (
     EGL_PLATFORMS,
     LIBRARIES,
     MPS_DIRECTORY,
+    NOT_FOR_CONTAINERS,
     OWN_VERSION,
     PROGRAMS,
     SOCKETS,
@@ -27,6 +28,8 @@ from devhook.model.grant import Edits
 
 # A container that asks for one of these is refused if a library of its cannot be put in.
 _STRICT = ("compute", "utility", "video")
+_LISTED = {*(stem for stems in LIBRARIES.values() for stem in stems), *NOT_FOR_CONTAINERS}
+_PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 
 
 def read_files(driver: Driver, wishes: Wishes) -> Edits:
@@ -35,10 +38,12 @@ def read_files(driver: Driver, wishes: Wishes) -> Edits:
     libraries: dict[str, HostFile] = {}
     for capability in wanted:
         level = REFUSE if capability in asked and capability in _STRICT else WARN
-        libraries = {**dict(_libraries(driver, capability, LIBRARY, level)), **libraries}
+        libraries = {**dict(_libraries(driver, LIBRARIES[capability], LIBRARY, level)), **libraries}
     libraries_32: dict[str, HostFile] = {}
     for capability in wanted if "compat32" in asked else ():
-        libraries_32.update(_libraries(driver, capability, LIBRARY_32, WARN))
+        libraries_32.update(_libraries(driver, LIBRARIES[capability], LIBRARY_32, WARN))
+    for given, role in ((libraries, LIBRARY), (libraries_32, LIBRARY_32)):
+        given.update(_unlisted(driver, role) if given else ())
     names = (name for capability in sorted(asked) for name in PROGRAMS.get(capability, ()))
     programs = {name: HostFile(path, (name,), PROGRAM) for name in names if (path := driver.program(name))}
     files = (
@@ -59,12 +64,23 @@ def read_files(driver: Driver, wishes: Wishes) -> Edits:
     return Edits(files=files, findings=tuple(findings))
 
 
-def _libraries(driver: Driver, capability: str, role: str, level: str) -> Iterator[tuple[str, HostFile]]:
-    for stem, number in LIBRARIES[capability].items():
-        suffix = number if stem.startswith(OWN_VERSION) else driver.version
-        if source := driver.library(stem, suffix, role == LIBRARY_32):
-            names = (f"{stem}.so.{suffix}", number and f"{stem}.so.{number}", ALIASES.get(stem))
-            yield stem, HostFile(source, tuple(dict.fromkeys(filter(None, names))), role, level)
+def _libraries(
+    driver: Driver, numbers: Mapping[str, str], role: str, level: str
+) -> Iterator[tuple[str, HostFile]]:
+    """`numbers` has what each library's SONAME ends in."""
+    for stem, number in numbers.items():
+        for suffix in (driver.version, number) if stem.startswith(OWN_VERSION) else (driver.version,):
+            if source := driver.library(stem, suffix, role == LIBRARY_32):
+                names = (f"{stem}.so.{suffix}", number and f"{stem}.so.{number}", ALIASES.get(stem))
+                yield stem, HostFile(source, tuple(dict.fromkeys(filter(None, names))), role, level)
+                break
+
+
+def _unlisted(driver: Driver, role: str) -> Iterator[tuple[str, HostFile]]:
+    """A newer driver's libraries. There is no telling which capability needs one, so each brings them."""
+    found = driver.libraries(role == LIBRARY_32)
+    numbers = {stem: "".join(ends[-1:]) for stem, ends in found.items() if stem not in _LISTED}
+    return _libraries(driver, numbers, role, WARN)
 
 
 def _lacking_libraries(
@@ -116,6 +132,15 @@ def _loader_files(driver: Driver, libraries: dict[str, HostFile]) -> Iterator[Ho
             yield HostFile(layers, tuple(paths), FILE, WARN)
     if "libnvidia-egl-gbm" in libraries and (allocator := libraries.get("libnvidia-allocator")):
         yield HostFile(allocator.source, ("gbm/nvidia-drm_gbm.so",), LIBRARY, WARN)
+
+
+def application_profile(minors: Iterable[int]) -> HostFile:
+    """EGL and Vulkan find GPUs in sysfs, and would offer those that the container does not have."""
+    mask = sum(1 << minor for minor in set(minors) if 0 <= minor < 64)
+    # The driver's own dialect of JSON takes a number in hexadecimal.
+    profile = f'{{"name": "_container_", "settings": ["EGLVisibleDGPUDevices", {mask:#x}]}}'
+    text = f'{{"profiles": [{profile}], "rules": [{{"pattern": [], "profile": "_container_"}}]}}\n'
+    return HostFile("", (_PROFILE,), FILE, WARN, text)
 
 
 def _services(driver: Driver, asked: frozenset[str]) -> Iterator[HostFile]:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from devhook.errors import Finding, cannot_read
+from devhook.families.nvidia import WAKE_THE_DRIVER
 from devhook.families.nvidia.nodes import MAJOR, PROC, Nodes, fields
 from devhook.host import Host, pci
 from devhook.model import Json
-from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, unreadable
+from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, UNREADABLE, unreadable
 from devhook.model.device import Device, Node, device_label, outside_cgroup
 from devhook.model.selection import is_uuid
 
@@ -56,6 +57,11 @@ class Gpu(NamedTuple):
             device_label(self.name, self.bdf), f"it does not answer: {cause}", remedy
         )
         return self if self.faults else self._replace(faults=(fault,))
+
+    def in_doubt(self, cause: str) -> "Gpu":
+        label, text = device_label(self.name, self.bdf), f"cannot tell whether it answers: {cause}"
+        fault = UNREADABLE.finding(label, text, WAKE_THE_DRIVER)
+        return self if self.faults else self._replace(faults=(fault,), doubt=cause)
 
 
 def read_gpus(nodes: Nodes) -> list[Gpu]:

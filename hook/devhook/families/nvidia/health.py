@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from devhook.errors import REFUSE, WARN, Finding
-from devhook.families.nvidia import GPU_FABRIC, GPU_SET_UP, GPUDIRECT, NVIDIA
+from devhook.families.nvidia import (
+    FABRIC_SETTLING,
+    GPU_FABRIC,
+    GPU_SET_UP,
+    GPUDIRECT,
+    NVIDIA,
+    WAKE_THE_DRIVER,
+)
 from devhook.families.nvidia.choice import missing_gpus
 from devhook.families.nvidia.nodes import PROC
 from devhook.families.nvidia.support import NVSWITCHES
@@ -21,6 +28,7 @@ _PEER_MEMORY_MODULES = ("nvidia_peermem", "nv_peer_mem", "efa_nv_peermem")
 _FIRST_WITH_DMA_BUF = [5, 12]
 # The kernel keeps 15 characters of a program's name.
 _FABRIC_MANAGER = "nv-fabricmanage"
+_MANAGERS_CONFIG = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"
 _START_IT = "systemctl start nvidia-fabricmanager; its version must be the driver's"
 
 
@@ -28,6 +36,8 @@ class Surroundings(NamedTuple):
     switch_count: int
     # None where other users' processes cannot be seen.
     has_fabric_manager: bool | None
+    # The manager registers a GPU only once a tenant's partition is active.
+    awaits_partitions: bool
     has_gpudirect: bool
     # By BDF: the PCIe link's width, and what that could be.
     lanes: dict[str, tuple[int, int]]
@@ -48,7 +58,10 @@ def read_surroundings(host: Host, grant: Grant) -> Surroundings | None:
     )
     peer_memory = any(host.stat(f"/sys/module/{module}") for module in _PEER_MEMORY_MODULES)
     lanes = {gpu.bdf: pci.lanes(host, gpu.bdf) for gpu in gpus}
-    return Surroundings(switch_count, manager.get("running"), dma_buf or peer_memory, lanes)
+    by_partition = manager.get("running") and re.search(r"(?m)^FABRIC_MODE=[12]", host.read(_MANAGERS_CONFIG))
+    return Surroundings(
+        switch_count, manager.get("running"), bool(by_partition), dma_buf or peer_memory, lanes
+    )
 
 
 def _find_fabric_manager() -> Json:
@@ -69,7 +82,7 @@ def expectations(grant: Grant, peers: Peers) -> Iterator[Finding]:
 def gpus_answer(grant: Grant, peers: Peers) -> Iterator[Finding]:
     facts = grant.scan.facts
     if grant.held and "error" in facts.nvml:
-        remedy = "nvidia-smi; dmesg | grep -i nvrm" if facts.has_nvml else "set nvidia.driver_root"
+        remedy = WAKE_THE_DRIVER if facts.has_nvml else "set nvidia.driver_root"
         text = f"cannot tell whether it answers: {facts.nvml['error']}"
         yield UNREADABLE.finding(NVIDIA.every_device, text, remedy, REFUSE if facts.has_nvml else WARN)
     for gpu in _plain(grant):
@@ -85,11 +98,20 @@ def gpu_fabric(grant: Grant, peers: Peers) -> Iterator[Finding]:
     states = {answer["bdf"]: answer.get("fabric") for answer in grant.scan.facts.nvml.get("gpus", ())}
     # In MIG mode a GPU's NVLinks are off.
     gpus = [gpu for gpu in _plain(grant) if not gpu.facts.mig_mode]
+    around: Surroundings | None = grant.surroundings
+    manager = around.has_fabric_manager if around else None
     for gpu in gpus:
-        if (state := states.get(gpu.bdf)) and state != "ready":
+        state = states.get(gpu.bdf)
+        if not state or state == "ready" or (state != "failed" and around and around.awaits_partitions):
+            continue
+        # A manager that runs here takes minutes after a boot.
+        if state != "failed" and (manager or (state == FABRIC_SETTLING and manager is None)):
+            text = "cannot tell yet whether it will join the NVLink fabric: its registration has not ended"
+            yield UNREADABLE.finding(gpu.label, text, "ask again; journalctl -u nvidia-fabricmanager")
+        else:
+            state = "not complete" if state == FABRIC_SETTLING else state
             text = f"its registration with the NVLink fabric is {state}, so CUDA fails with error 802"
             yield GPU_FABRIC.finding(gpu.label, text, _START_IT)
-    around: Surroundings | None = grant.surroundings
     # Before Hopper, NVML does not tell.
     if gpus and around and around.has_fabric_manager is False and not any(states.values()):
         text = f"no fabric manager runs the {around.switch_count} NVSwitches, so CUDA fails with error 802"

@@ -13,8 +13,8 @@ MAJOR = 195
 
 
 class Nodes:
-    def __init__(self, host: Host, driver_root: str) -> None:
-        self.host = host
+    def __init__(self, host: Host, driver_root: str, surveying: bool) -> None:
+        self.host, self._surveying = host, surveying
         self._roots = ("", *(OTHER_ROOTS if driver_root == "/" else [driver_root.rstrip("/")]))
 
     def made(
@@ -27,6 +27,12 @@ class Nodes:
     ) -> Node:
         remedy = " ".join(["nvidia-modprobe", *arguments])
         node = read_node(self.host, path, numbers, remedy, witness, access=access)
+        # The GPU Operator's driver has its nodes in its own root, from where its runtime gives them.
+        for root in self._roots[1:] if node.absent and self._surveying else ():
+            if not (
+                theirs := read_node(self.host, root + path, numbers, remedy, witness, access=access)
+            ).fault:
+                return theirs._replace(path=path)
         if node.fault and (program := self._modprobe()):
             return node._replace(made_by=(program, *arguments))
         return node

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from devhook.errors import explain
+from devhook.families.nvidia import FABRIC_SETTLING, NVML_VERDICT
 from devhook.linux.child import run_in_child
 from devhook.model import Json
 from devhook.model.selection import normal_bdf
@@ -16,6 +17,7 @@ from devhook.model.selection import normal_bdf
 WINDOW_SECONDS = 5
 # The second is well inside the 10 s after which Prometheus gives up on the whole scrape.
 TIME_LIMIT, SCRAPE_TIME_LIMIT = 10, 5
+_FABRIC_SECONDS = 6
 
 
 def ask(library: str, question: Callable[[Any], list[Json]], time_limit: float = TIME_LIMIT) -> Json:
@@ -39,7 +41,7 @@ def ask(library: str, question: Callable[[Any], list[Json]], time_limit: float =
             pynvml.nvmlInit()
             return {"gpus": question(pynvml)}
         except pynvml.NVMLError as error:
-            return {"error": f"NVML says: {error}"}
+            return {"error": f"{NVML_VERDICT}: {error}"}
 
     try:
         return run_in_child(session, time_limit)
@@ -63,9 +65,37 @@ def identities(nvml: Any) -> list[Json]:
     return [gpu for _, gpu in each_gpu(nvml)]
 
 
-def _fabric(nvml: Any, gpu: Any) -> str:
+def settled_identities() -> Callable[[Any], list[Json]]:
+    """Each start of NVML can begin the fabric's registration anew, so one session waits for it to end."""
+    last_chance = time.monotonic() + TIME_LIMIT - 1.5
+
+    def question(nvml: Any) -> list[Json]:
+        gpus, long_enough = list(each_gpu(nvml)), time.monotonic() + _FABRIC_SECONDS
+        while waiting := [(handle, gpu) for handle, gpu in gpus if gpu["fabric"] == FABRIC_SETTLING]:
+            if time.monotonic() > last_chance:
+                break
+            time.sleep(0.1)
+            for handle, gpu in waiting:
+                gpu["fabric"] = _fabric(nvml, handle, is_stuck=time.monotonic() > long_enough)
+        return [gpu for _, gpu in gpus]
+
+    return question
+
+
+class _FabricInfo(ctypes.Structure):
+    """As in nvml.h. The binding's own has 80 bytes for the UUID, and so misreads all that follows."""
+
+    _fields_ = (
+        ("cluster_uuid", ctypes.c_ubyte * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_ubyte),
+    )
+
+
+def _fabric(nvml: Any, gpu: Any, is_stuck: bool = False) -> str:
     """How far its registration with the NVLink fabric has come. Empty before Hopper, and with no fabric."""
-    info = nvml.c_nvmlGpuFabricInfo_t()
+    info = _FabricInfo()
     try:
         nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
     except (nvml.NVMLError, TypeError):  # The second is an older binding's.
@@ -76,7 +106,7 @@ def _fabric(nvml: Any, gpu: Any) -> str:
         nvml.NVML_GPU_FABRIC_STATE_NOT_STARTED: "not started",
         nvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS: "in progress",
     }
-    return states.get(info.state, "")
+    return FABRIC_SETTLING if info.state in states and not is_stuck else states.get(info.state, "")
 
 
 def _in_mig_mode(nvml: Any, gpu: Any) -> bool:

@@ -17,6 +17,7 @@ CAPABILITIES_VARIABLE, IMEX_VARIABLE = "NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_IME
 
 _HOOKS = {*NVIDIA.oci_hooks, ENROOT_HOOK}
 _CDI_HOOKS = {"nvidia-cdi-hook", "nvidia-ctk"}
+_RUNTIME = "nvidia-container-runtime"
 _ID_MOUNTS = "/var/run/nvidia-container-devices/"
 _MAX_IMEX_CHANNEL = 2**20 - 1
 
@@ -37,7 +38,17 @@ def toolkit_serves(terms: Terms) -> bool:
     hooks = terms.target.earlier_hooks | terms.target.later_hooks
     if terms.by_default:
         hooks -= {ENROOT_HOOK}  # It acts only on the variable, and knows nothing of the policy.
-    return not (hooks.isdisjoint(_HOOKS) and hooks.isdisjoint(_CDI_HOOKS))
+    return _runtime_follows(terms) or not (hooks.isdisjoint(_HOOKS) and hooks.isdisjoint(_CDI_HOOKS))
+
+
+def _runtime_follows(terms: Terms) -> bool:
+    """The wrapper is in front of NVIDIA's runtime, which has yet to act on the variable."""
+    return not terms.by_default and any(name.startswith(_RUNTIME) for name in terms.target.later_runtime)
+
+
+def has_cdi_names(terms: Terms) -> bool:
+    """Only a runtime knows which GPUs such names mean."""
+    return any("=" in str(key) for each in terms.selections for key in each.keys)
 
 
 def gpu_mode(terms: Terms) -> str:
@@ -48,10 +59,12 @@ def gpu_mode(terms: Terms) -> str:
         return INJECT
     if not terms.selections:
         return OBSERVE
-    alone = setting == "auto" and not target.in_pod and not toolkit_serves(terms)
+    # A CDI spec may have no hook to know it by.
+    is_served = toolkit_serves(terms) or (terms.holding and has_cdi_names(terms))
+    alone = setting == "auto" and not target.in_pod and not is_served
     if alone or (setting == "inject" and terms.may_inject):
         return INJECT
-    return VERIFY if target.later_hooks.isdisjoint(_HOOKS) else DEFER
+    return VERIFY if target.later_hooks.isdisjoint(_HOOKS) and not _runtime_follows(terms) else DEFER
 
 
 def _mounted_ids(target: Target, limits: Limits) -> list[str]:

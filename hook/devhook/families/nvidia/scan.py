@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from devhook.errors import BadInput, Finding
 from devhook.families.defaults import has_unknown_keys
-from devhook.families.nvidia import VARIABLE, support
+from devhook.families.nvidia import NVML_VERDICT, VARIABLE, support
 from devhook.families.nvidia.driver import driver_version, find_driver
 from devhook.families.nvidia.gpus import Gpu, as_devices, identified, read_gpus, read_idle
 from devhook.families.nvidia.nodes import Nodes
-from devhook.families.nvidia.request import OFF, accepted, gpu_mode, read_wishes
+from devhook.families.nvidia.request import OFF, accepted, gpu_mode, has_cdi_names, read_wishes
 from devhook.families.nvidia.toolkit import NO_LIMITS, Limits, read_limits
 from devhook.host import Host
 from devhook.model import Json
@@ -56,7 +56,7 @@ class GpuHost(NamedTuple):
 
 
 def read(host: Host, terms: Terms) -> Scan:
-    mode, nodes = gpu_mode(terms), Nodes(host, terms.settings["driver_root"])
+    mode, nodes = gpu_mode(terms), Nodes(host, terms.settings["driver_root"], terms.surveying)
     limits, selection, findings = _read_request(host, terms, mode)
     if selection is None and terms.purpose == START and mode != OFF:
         mode = OBSERVE
@@ -81,6 +81,7 @@ def read(host: Host, terms: Terms) -> Scan:
         gpus, facts = _with_nvml(host, terms, gpus, facts)
     devices = as_devices(gpus)
     wants_idle = takes_all or terms.purpose != START or (selection and has_unknown_keys(selection, devices))
+    wants_idle = wants_idle or (terms.holding and not gpus)
     if gpus and mode not in (OFF, DEFER) and terms.purpose != NAMES and (mode != OBSERVE or terms.holding):
         facts = _with_support(nodes, terms, limits, gpus, facts)
     if gpus and mode != OFF and terms.purpose == START:
@@ -92,7 +93,9 @@ def read(host: Host, terms: Terms) -> Scan:
     names_vgpus = any(is_uuid(str(key)) or (normal_bdf(str(key)) and key not in plain) for key in keys)
     mofed = bool(selection and gpus) and mode == INJECT and terms.env.get("NVIDIA_MOFED") == "enabled"
     needs = (GUEST_DEVICE,) * names_vgpus + (ADAPTER,) * mofed
-    return Scan(tuple(devices), tuple(read_idle(host, gpus) if wants_idle else ()), facts=facts, needs=needs)
+    idle = tuple(read_idle(host, gpus) if wants_idle else ())
+    provisional = mode == DEFER and has_cdi_names(terms)
+    return Scan(tuple(devices), idle, facts=facts, needs=needs, provisional=provisional)
 
 
 def _read_request(
@@ -137,7 +140,7 @@ def _with_nvml(host: Host, terms: Terms, gpus: list[Gpu], facts: GpuHost) -> tup
 
         if terms.purpose == METRICS:
             return nvml.ask(library, nvml.readings, nvml.SCRAPE_TIME_LIMIT)
-        return nvml.ask(library, nvml.identities)
+        return nvml.ask(library, nvml.settled_identities() if terms.surveying else nvml.identities)
 
     answer = host.ask("nvml", question)
     if "gpus" in answer:
@@ -150,7 +153,9 @@ def _with_nvml(host: Host, terms: Terms, gpus: list[Gpu], facts: GpuHost) -> tup
     else:
         answer = {"error": answer.get("error") or "the snapshot has no answer from NVML"}
         cause = f"the driver has not initialised it, and {answer['error']}"
-        gpus = [gpu.dead(cause) if library and not gpu.uuid else gpu for gpu in gpus]
+        # An NVML that is slow, or does not load, has said nothing about any GPU.
+        judged = Gpu.dead if answer["error"].startswith(NVML_VERDICT) else Gpu.in_doubt
+        gpus = [judged(gpu, cause) if library and not gpu.uuid else gpu for gpu in gpus]
     return gpus, facts._replace(nvml=answer, has_nvml=bool(library))
 
 

@@ -8,12 +8,12 @@ import errno
 from collections.abc import Mapping
 
 from devhook.errors import Finding
-from devhook.families.allocation import confined, jobs_readings, of_another_task, readings
-from devhook.families.nvidia import GRES, STEP_VARIABLE
+from devhook.families.allocation import broken_elsewhere, confined, jobs_readings, of_another_task, readings
+from devhook.families.nvidia import GRES, SLURM_SIGNS, STEP_VARIABLE
 from devhook.families.nvidia.gpus import Gpu, as_devices
 from devhook.host import Host
 from devhook.model.checks import STEP_ALLOCATION
-from devhook.model.device import Device
+from devhook.model.device import Device, not_the_jobs
 
 _BINDINGS = ("SLURMD_TRES_BIND", "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND")
 
@@ -22,6 +22,7 @@ def for_whole_step(
     host: Host, gpus: list[Gpu], env: Mapping[str, str]
 ) -> tuple[list[Gpu], tuple[Finding, ...]]:
     """With the other tasks' GPUs as the container's own."""
+    gpus = _less_other_jobs(host, gpus, env)
     denied = {gpu.bdf for gpu in gpus if gpu.nodes and gpu.nodes[0].denial == errno.EPERM}
     ours = {gpu.bdf for gpu in gpus if not gpu.foreign}
     if not ours or not (denied or any(gpu.instances for gpu in gpus)):
@@ -30,9 +31,30 @@ def for_whole_step(
         text = "Slurm does not say which GPUs its other tasks have, so the container is planned for one task"
         remedy = "ask for GPUs with --gpus-per-node in place of --gpus-per-task"
         return gpus, (STEP_ALLOCATION.finding("the step", text, remedy),)
-    shared = [_of_another_task(gpu) if gpu.bdf in steps & denied else gpu for gpu in gpus]
-    counted = [gpu.bdf for gpu in shared if not gpu.foreign]
-    return [gpu if gpu.foreign else gpu._replace(number=counted.index(gpu.bdf)) for gpu in shared], ()
+    return _counted([_of_another_task(gpu) if gpu.bdf in steps & denied else gpu for gpu in gpus]), ()
+
+
+def _counted(gpus: list[Gpu]) -> list[Gpu]:
+    ours = [gpu.bdf for gpu in gpus if not gpu.foreign]
+    return [gpu._replace(number=None if gpu.foreign else ours.index(gpu.bdf)) for gpu in gpus]
+
+
+def _less_other_jobs(host: Host, gpus: list[Gpu], env: Mapping[str, str]) -> list[Gpu]:
+    if not any(node.fault for gpu in gpus for node in gpu.nodes):
+        return gpus
+    ids = env.get(STEP_VARIABLE, "")
+    count = str(ids.count(",") + 1)
+    if env.get("SLURM_GPUS_ON_NODE", "" if _is_bound(env) else count) != count:
+        ids = ""  # They may be only the first task's.
+    found = broken_elsewhere(host, as_devices(gpus), GRES, env, ids if env.keys() & SLURM_SIGNS else None)
+    others = {device.bdf: not_the_jobs(device.label) for device in found}
+    return (
+        _counted([gpu._replace(foreign=others.get(gpu.bdf, gpu.foreign)) for gpu in gpus]) if others else gpus
+    )
+
+
+def _is_bound(env: Mapping[str, str]) -> bool:
+    return env.get("SLURM_NTASKS") != "1" and any(env.get(name) for name in _BINDINGS)
 
 
 def _steps_gpus(host: Host, gpus: list[Gpu], ours: set[str], env: Mapping[str, str]) -> set[str]:
@@ -40,7 +62,7 @@ def _steps_gpus(host: Host, gpus: list[Gpu], ours: set[str], env: Mapping[str, s
     devices = as_devices(gpus)
     # Slurm counts a divided GPU's instances.
     units = [device for device in devices if device.part_of or not device.facts.instances]
-    is_bound = env.get("SLURM_NTASKS") != "1" and any(env.get(name) for name in _BINDINGS)
+    is_bound = _is_bound(env)
     if is_bound and len(ours) > 1 and len(units) == len(devices):
         units = confined(host, units, GRES, env)
         ours = ours.intersection(device.bdf for device in units) or ours

@@ -9,7 +9,7 @@ from devhook.families.nvidia.gpus import Gpu
 from devhook.families.nvidia.nodes import MAJOR, Nodes
 from devhook.families.nvidia.request import IMEX_VARIABLE, Wishes, toolkit_serves
 from devhook.host import Host
-from devhook.host.nodes import character_major, read_node, sysfs_node, udev_remedy
+from devhook.host.nodes import character_major, existing_node, read_node, sysfs_node, udev_remedy
 from devhook.model.checks import DRIVER_FILES, unreadable
 from devhook.model.device import Node
 from devhook.model.grant import INJECT, OBSERVE, Edits, Terms
@@ -20,6 +20,7 @@ SWITCHES = {
     "NVIDIA_GDS": ("nvidia-fs", "modprobe nvidia_fs"),
     "NVIDIA_NVSWITCH": ("nvidia-nvswitch", "modprobe nvidia"),
 }
+_IMEX_CHANNELS = "/dev/nvidia-caps-imex-channels"
 NVSWITCHES = "/proc/driver/nvidia-nvswitch/devices"
 
 
@@ -30,6 +31,8 @@ def read_support(nodes: Nodes, terms: Terms, wishes: Wishes, mode: str) -> Edits
         found += [(IMEX_VARIABLE, node) for node in _imex_nodes(nodes.host, wishes)]
     if mode != INJECT:
         return Edits(tuple(found))
+    if terms.target.under_enroot and "compute" in wishes.capabilities and not terms.target.given.whole_dev:
+        found += [(NVIDIA.every_device, node) for node in _stock_hooks_nodes(nodes.host, wishes)]
     for role in wishes.mig_roles:
         found.append((f"NVIDIA_MIG_{role.upper()}_DEVICES", nodes.capability(f"mig/{role}")))
     files = Edits()
@@ -38,6 +41,15 @@ def read_support(nodes: Nodes, terms: Terms, wishes: Wishes, mode: str) -> Edits
         files = read_files(find_driver(nodes.host, terms.settings["driver_root"]), wishes)
     video = _video_nodes(nodes, terms, wishes)
     return Edits((*found, *video.nodes), files.files, (*wishes.findings, *files.findings, *video.findings))
+
+
+def _stock_hooks_nodes(host: Host, wishes: Wishes) -> list[Node]:
+    """Those that enroot's own hook gives unasked. Slurm makes a channel for the job, and names it nowhere."""
+    channels = [] if wishes.imex_channels else host.entries(_IMEX_CHANNELS)
+    found = (
+        existing_node(host, path) for path in ("/dev/gdrdrv", *(f"{_IMEX_CHANNELS}/{c}" for c in channels))
+    )
+    return [node._replace(optional=True) for node in found if not node.fault]
 
 
 def _video_nodes(nodes: Nodes, terms: Terms, wishes: Wishes) -> Edits:
@@ -70,7 +82,7 @@ def _imex_nodes(host: Host, wishes: Wishes) -> Iterator[Node]:
     major = character_major(host, "nvidia-caps-imex-channels") if wishes.imex_channels else ""
     for channel in wishes.imex_channels:
         # A channel separates one tenant's memory from another's, so only the admin makes one.
-        path = f"/dev/nvidia-caps-imex-channels/channel{channel}"
+        path = f"{_IMEX_CHANNELS}/channel{channel}"
         remedy = f"as the admin: mknod -m 666 {path} c {major or 'MAJOR'} {channel}"
         yield read_node(host, path, f"{major}:{channel}", remedy)._replace(extra=True)
 

@@ -16,7 +16,7 @@ NODES = "/dev/infiniband"
 STOCK_HOOK = "99-mellanox.sh"
 GRES = "nic"
 
-ADDRESSING = Check("addressing", NODE)
+ADDRESSING = Check("addressing", NODE, drains=True)
 VERBS_PROVIDER = Check("verbs-provider", IMAGE)
 RDMA_SET_UP = Check("rdma-set-up", NODE)
 
@@ -52,6 +52,10 @@ RDMA = Family(
     variables=(MELLANOX_VARIABLE, RDMA_VARIABLE),
     kinds={"rdma": "RDMA"},
     node_prefixes=(NODES,),
+    numbered_nodes={
+        f"{NODES}/uverbs": "/sys/class/infiniband_verbs",
+        **dict.fromkeys((f"{NODES}/umad", f"{NODES}/issm"), "/sys/class/infiniband_mad"),
+    },
     steps=_steps,
     reports=_reports,
     role=ADAPTER,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from devhook.errors import Finding, shorten
-from devhook.families.affinity import closeness, nearest
+from devhook.families.affinity import closeness, nearest, undecided
 from devhook.families.rdma.adapter import Port, adapter_of
 from devhook.families.rdma.libraries import nccl_uses, way_to_adapters
 from devhook.host import pci
@@ -57,6 +57,7 @@ def nearest_adapters(
         if down := [device for device in nearer if device not in passed]:
             guesses.append(f"the nearest adapter, {_names(down)}, is down, so it gets {_names(found)}")
     findings = [AFFINITY.finding(subject, text, _NAME_THEM) for text in dict.fromkeys(guesses)]
+    findings = [f for anchor in peers.anchors for f in undecided(anchor, working, topology)] or findings
     return [device for device in working if device in chosen], findings
 
 

@@ -15,7 +15,7 @@ from devhook.families.rdma import (
 )
 from devhook.families.rdma.adapter import adapter_of
 from devhook.families.rdma.choice import barred_nodes, missing_adapters, staying
-from devhook.families.rdma.libraries import named_in_vain, way_to_adapters
+from devhook.families.rdma.libraries import GID_VARIABLES, chosen_among, named_in_vain, way_to_adapters
 from devhook.families.rdma.links import Link
 from devhook.families.rdma.providers import Verbs, provider_for, read_verbs, what_is_lacking
 from devhook.linux.image import Image
@@ -75,17 +75,20 @@ def link_degraded(grant: Grant) -> Iterator[Finding]:
 
 
 def addressing(grant: Grant) -> Iterator[Finding]:
+    names = [device.name for device in grant.held]
+    used = set(chosen_among(grant.terms, names))
+    with_gid = {gid: set(chosen_among(grant.terms, names, [hca])) for gid, hca in GID_VARIABLES.items()}
     for device, link in _links(grant):
-        if link.has_zero_guid:
+        if link.has_zero_guid and device.name in used:
             remedy = "give its virtual function a GUID or MAC address with `ip link set`, and bind it again"
             yield ADDRESSING.finding(device.label, "its node GUID is zero, so rdma_cm cannot connect", remedy)
-        for variable in link.empty_gids:
+        for variable in (each for each in link.empty_gids if device.name in with_gid[each]):
             text = f"{variable}={shorten(grant.terms.env[variable], 12)} names a GID that it does not have"
             finding = ADDRESSING.finding(
                 device.label, text, f"unset {variable}, or take an index from ibv_devinfo -v"
             )
             yield finding._replace(fault=REQUEST)
-        if link.lacks_netdev:
+        if link.lacks_netdev and device.name in used:
             netdev = adapter_of(device).netdevs[0]
             text = f"RoCE needs {netdev}, which is not in the container's network namespace"
             remedy = _way_to_netdev(grant.terms.target)

@@ -113,8 +113,11 @@ def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
     scan, others = grant.scan, staying(grant)
     every_node = (node for group in (scan.shared, *(d.nodes for d in scan.devices)) for node in group)
     kept = [node for device in others for node in (*device.nodes, *scan.shared)]
-    injects = grant.choice.mode == INJECT
-    covered = cover_directory(grant, NODES, every_node, kept, scan.facts.extras) if injects else {}
+    # libibverbs lists by netlink, and drops only the adapters whose node is absent. A pod that asks for any
+    # and has none keeps the nodes, for its refusal to name.
+    in_vain = not grant.held and any(each.all or each.auto for each in grant.choice.selections)
+    narrows = grant.choice.mode == INJECT or (grant.terms.hides and not in_vain)
+    covered = cover_directory(grant, NODES, every_node, kept, scan.facts.extras) if narrows else {}
     if not (grant.terms.settings["hide_sysfs"] or grant.terms.hides):
         return covered, ()
     shown = {*others, *set(grant.held).intersection(grant.choice.devices)}

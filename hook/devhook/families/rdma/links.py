@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from devhook.errors import cannot_read
 from devhook.families.rdma.adapter import CLASS, SELF_ADDRESSING_DRIVERS, Port, adapter_of
+from devhook.families.rdma.libraries import GID_VARIABLES
 from devhook.host import Host, pci
 from devhook.model.device import Device
 from devhook.model.grant import Grant, Terms
-
-GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", "NVSHMEM_IB_GID_INDEX")
 
 
 class Link(NamedTuple):

@@ -146,7 +146,12 @@ def _tuning(grant: Grant) -> dict[str, str]:
     return {"NCCL_IB_HCA": f"={','.join(names)}"} if names else {}
 
 
+def _has_expected_rate(link: Link | None, terms: Terms) -> bool:
+    return link is not None and any(port.gbps >= terms.expect["link_gbps"] for port in link.ports)
+
+
 REPORTS = Reports(
+    has_expected_rate=_has_expected_rate,
     describe=_describe,
     fields={
         "mellanox_index": nullable(COUNT),

@@ -45,7 +45,7 @@ def read(host: Host, terms: Terms) -> Scan:
 
     manager = connection_manager(host)
     extras: covers.Extras = {}
-    if terms.may_inject and covers.is_shared(NODES, terms):
+    if (terms.may_inject or terms.hides) and covers.is_shared(NODES, terms):
         extras = covers.read_extras(host, NODES, {manager.path, *(n.path for d in devices for n in d.nodes)})
     topology = {}
     if auto and terms.settings["topology_file"]:
@@ -61,7 +61,7 @@ def read(host: Host, terms: Terms) -> Scan:
         needs=(ACCELERATOR,) if auto else (),
         provisional=exclusive and view is None,
     )
-    if in_step and any(device.foreign for device in devices):
+    if in_step and any(device.foreign or (device.nodes and device.nodes[0].fault) for device in devices):
         from devhook.families.rdma.step import for_whole_step
 
         return for_whole_step(host, scan, terms.env)
@@ -96,7 +96,7 @@ def _with_ports(host: Host, device: Device, view: View, auto: bool, terms: Terms
         try:
             ports = read_ports(host, adapter.entries[0])
         except OSError:
-            if auto:
+            if auto and terms.offers(device):
                 raise
     virtual = auto and bool(device.bdf) and bool(host.readlink(f"{device.path}/physfn"))
     return device._replace(facts=adapter._replace(ports=ports, virtual=virtual))

@@ -41,6 +41,7 @@ VFIO = Family(
     variables=(VARIABLE,),
     kinds={"mdev": "vGPU", "vgpu": "vGPU", PASSTHROUGH: "VFIO"},
     node_prefixes=(NODES,),
+    numbered_nodes={f"{NODES}/": "/sys/class/vfio", f"{NODES}/devices/vfio": "/sys/class/vfio-dev"},
     steps=_steps,
     reports=_reports,
     role=GUEST_DEVICE,

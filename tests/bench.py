@@ -12,6 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from devhook.oci.notes import Note
 from devhook.samples.builder import SimulatedHost
 from tests.cuda.hosts import install_driver, node
 from tests.cuda.jobs import Job
@@ -129,6 +130,34 @@ def guard_cases(machine):
     return {"OCI, nothing requested": {"argv": [GUARD], "cwd": silent.directory, "stdin": json.dumps(state)}}
 
 
+def podman_cases(machine):
+    """What the script in front of podman's runtime adds to a call. /bin/true stands in for the runtime."""
+    machine.write("/etc/containers/containers.conf", '[engine.runtimes]\ncrun = ["/bin/true"]\n')
+    machine.devhook("install", "podman", check=True)
+    Note(str(machine.path("/run/devhook/notes")), "served").write(os.getpid())
+    resources = machine.write("/tmp/resources.json", json.dumps({"devices": [{"allow": False}]}))
+    calls = {
+        "a call that is only passed on": ["start", "other"],
+        "update of a container with devices": ["update", f"--resources={resources}", "served"],
+    }
+    script = "/usr/local/libexec/devhook/podman-crun"
+    cases = {f"podman, {name}": {"argv": [script, *call], "less": "true"} for name, call in calls.items()}
+    return {"true": {"argv": ["/bin/true"]}} | cases
+
+
+def slurm_cases(machine, case):
+    """The way of a warning to a job's output, in a step of 1,000 nodes. A script stands in for scontrol."""
+    machine.write("/usr/bin/scontrol", '#!/bin/sh\n[ "$2" = 1 ] || exec sleep 60\n', 0o755)
+    launcher = ["/bin/sh", "-c", f"exec {HOOK} 2>/dev/null"]
+    jobs = {"answers at once": "1", "never answers": "2"}
+    step = case["env"] | {"SLURM_STEP_NUM_NODES": "1000", "SLURM_NODEID": "0", "NCCL_IB_HCA": "absent"}
+    return {"enroot": case | {"argv": launcher, "env": step}} | {
+        f"Slurm, added by a warning if the controller {name}": case
+        | {"argv": launcher, "env": step | {"SLURM_JOB_ID": job}, "less": "enroot"}
+        for name, job in jobs.items()
+    }
+
+
 def adapter_cases(machine):
     cases = enroot_cases(machine, {"nothing requested": "", "1 of 8": "3", "8 of 8": "all"})
     return cases | policy_cases(machine, cases, "enroot, 8 of 8") | oci_adapter_cases(machine)
@@ -190,6 +219,9 @@ def main():
     machine = machine_for(host_with(8))
     native = machine.cgroup_version
     measure(machine, adapter_cases(machine), rounds)
+    machine = machine_for(host_with(8))
+    (case, *_) = enroot_cases(machine, {"8 of 8": "all"}).values()
+    measure(machine, podman_cases(machine) | slurm_cases(machine, case), rounds // 3)
     if native == 1:
         machine = machine_for(host_with(8), cgroup_version=2)
         measure(machine, oci_adapter_cases(machine), rounds)

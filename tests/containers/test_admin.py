@@ -297,8 +297,8 @@ def test_watch_keeps_cdi_specs_fresh(machine):
 def test_doctor_notices_a_guard_of_an_older_version(machine):
     machine.devhook("install", "podman", check=True)
     guard = machine.path("/usr/local/libexec/devhook/oci-hook")
-    assert "older version" not in machine.devhook("doctor", "--engine=podman").stdout
+    assert "another version" not in machine.devhook("doctor", "--engine=podman").stdout
 
     guard.write_text(guard.read_text().replace("|/dev/infiniband", ""))
 
-    assert "is an older version's" in machine.devhook("doctor", "--engine=podman", check=True).stdout
+    assert "is another version's" in machine.devhook("doctor", "--engine=podman", check=True).stdout

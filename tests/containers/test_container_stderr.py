@@ -14,18 +14,13 @@ import pytest
 from tests.support.cases import QUIET_POLICY
 from tests.support.machine import PROGRAM, USER
 from tests.support.oci import RUNTIMES, Bundle, refusal
+from tests.support.podman import PAIRS
 from tests.support.tools import REPO, need_tool
 
 WARNS = {"MELLANOX_VISIBLE_DEVICES": "4", "NCCL_IB_HCA": "mlx5_0"}
 WARNS_OPTIONS = [f"--env={name}={value}" for name, value in WARNS.items()]
 WARNING = "devhook: warning: NCCL_IB_HCA"
 JOB = "echo out; echo err >&2"
-PAIRS = [
-    ("podman", "runc"),
-    ("podman", "crun"),
-    ("current-podman", "current-runc"),
-    ("current-podman", "current-crun"),
-]
 every_runtime = pytest.mark.parametrize("runtime", RUNTIMES)
 
 

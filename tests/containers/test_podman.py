@@ -9,16 +9,9 @@ from devhook.samples import VGPU_UUIDS, vgpu
 from tests.support.cases import FIFTH_ENTRIES, FIFTH_NODES, NEIGHBOURS
 from tests.support.machine import PROGRAM, USER
 from tests.support.oci import PROBE, nodes, refusal, rows, shown, usable
+from tests.support.podman import DETACHED, PAIRS
 
 FIFTH = "--env=MELLANOX_VISIBLE_DEVICES=0000:82:00.0"
-PAIRS = [
-    ("podman", "runc"),
-    ("podman", "crun"),
-    ("current-podman", "current-runc"),
-    ("current-podman", "current-crun"),
-]
-# podman 5 rejects an update to a container that has no health check's timeout.
-DETACHED = ("--detach", "--name=job", "--health-cmd=true", "--health-interval=disable")
 every_pair = pytest.mark.parametrize(("version", "runtime"), PAIRS)
 
 
@@ -151,7 +144,7 @@ def test_wrapper_keeps_devices_across_update(machine, podman_on, version, runtim
 
 @pytest.mark.parametrize("route", [FIFTH, "--device=devhook.io/rdma=mlx5_4"])
 def test_update_without_the_wrapper_drops_the_rules(machine, podman_on, route):
-    """The fault that the wrapper is for, without which the test above proves nothing."""
+    """The fault that the wrapper and `install` mend, without which their tests prove nothing."""
     podman = podman_on(machine, "current-podman", "current-crun")
     machine.devhook("cdi", "--output", "/var/run/cdi", check=True)
     assert podman.run(route, *DETACHED, script="sleep 100").returncode == 0

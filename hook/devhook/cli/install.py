@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, BadInput
-from devhook.install import containerd, containerd_config, stock_hooks
+from devhook.install import containerd, containerd_config, podman, stock_hooks, user_records
 from devhook.install.changes import Changes, Content, Ledger, content_of
 from devhook.install.diagnosis import (
     OPEN_POLICY,
@@ -15,34 +15,65 @@ from devhook.install.diagnosis import (
     why_it_cannot_run,
     wiring_faults,
 )
-from devhook.install.engines import DEFAULT_HOOKS, OCI_ENGINES, enroot_hooks
-from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, guard_script, hook_json
+from devhook.install.engines import DEFAULT_HOOKS, ENGINES, OCI_ENGINES, enroot_hooks
+from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, guard_script, hook_json, script_path
 from devhook.linux.child import find_program, own_command, run_program
 from devhook.linux.files import read_attribute
 from devhook.policy import POLICY_PATH
 
 _LOCAL_HOOKS = "/etc/containers/oci/hooks.d"
+_STARTED_BY_USERS = ("podman", "enroot")
+_RESTARTS = {
+    "crio": "restart CRI-O, so that it reads its hook directories",
+    "containerd": "restart containerd; pods that start after that are checked",
+}
 
 
 def run_install(options: Namespace) -> int:
-    engine, ledger = options.engine, Ledger()
+    if options.engine:
+        changes, faults, notes = _install(options.engine, options)
+    else:
+        changes, faults, notes = _renew(options)
+    _report(options, changes, [*faults, *notes])
+    return REFUSED if faults else DONE
+
+
+def _renew(options: Namespace) -> tuple[Changes, list[str], list[str]]:
+    """Every engine that was installed. What is wrong with one does not hold up the others."""
+    changes, faults, notes, ledger = Changes(), list[str](), list[str](), Ledger()
+    if not options.dry_run:
+        ledger.commit({})  # This closes one that is open.
+    for hook in (path for path in ledger.paths_of("enroot") if "/hooks.d/" in path):
+        os.environ.setdefault("ENROOT_SYSCONF_PATH", hook.rpartition("/hooks.d/")[0])
+    for engine in ENGINES:
+        if containerd.was_installed() if engine == "containerd" else ledger.paths_of(engine):
+            try:
+                changed, wrong, to_do = _install(engine, options)
+            except (BadInput, OSError) as error:
+                changed, wrong, to_do = {}, [f"cannot renew {engine}: {error}"], []
+            changes, faults, notes = changes | changed, faults + wrong, notes + to_do
+    return changes, faults, notes
+
+
+def _install(engine: str, options: Namespace) -> tuple[Changes, list[str], list[str]]:
+    """What it changed, what is still wrong, and what is left to do."""
+    ledger = Ledger()
     if engine == "enroot" and is_policy_closed():
         raise BadInput(f"users cannot read {POLICY_PATH}; try: {OPEN_POLICY}")
     if failure := why_it_cannot_run(own_command(), engine):
         raise BadInput(
             f"{failure}; install devhook in a virtual environment that all can read, or as a package"
         )
-    changes, faults = ledger.claim(engine, _wanted_files(engine, options.prefix, ledger)), []
+    wanted = _wanted_files(engine, options.prefix or ledger.prefix_of(engine), ledger)
+    changes, faults = ledger.claim(engine, wanted), []
+    if engine in _STARTED_BY_USERS:
+        changes |= ledger.claim(engine, user_records.wanted_files(ledger))
     if not options.dry_run:
         _commit(engine, ledger, changes)
-        faults = list(wiring_faults(engine))
-    notes = [f"still not wired in: {fault}" for fault in faults]
-    if changes and engine == "crio":
-        notes.append("restart CRI-O, so that it reads its hook directories")
-    if changes and engine == "containerd":
-        notes.append("restart containerd; pods that start after that are checked")
-    _report(options, changes, notes)
-    return REFUSED if faults else DONE
+        faults = [f"{engine} is still not wired in: {fault}" for fault in wiring_faults(engine)]
+        if engine in _STARTED_BY_USERS:
+            user_records.make_directory()
+    return changes, faults, [_RESTARTS[engine]] if changes and engine in _RESTARTS else []
 
 
 def _commit(engine: str, ledger: Ledger, changes: Changes) -> None:
@@ -91,7 +122,9 @@ def _uninstall_containerd(options: Namespace, ledger: Ledger) -> int:
 def _wanted_files(engine: str, prefix: str | None, ledger: Ledger) -> dict[str, Content]:
     if engine == "containerd":
         return containerd.wanted_files(prefix, ledger)
-    return _enroot_files(ledger) if engine == "enroot" else _oci_files(engine, prefix, ledger)
+    if engine == "enroot":
+        return _enroot_files(ledger)
+    return _oci_files(engine, prefix, ledger) | (podman.wanted_files(prefix) if engine == "podman" else {})
 
 
 def _oci_files(name: str, prefix: str | None, ledger: Ledger) -> dict[str, Content]:
@@ -101,7 +134,7 @@ def _oci_files(name: str, prefix: str | None, ledger: Ledger) -> dict[str, Conte
         guard = guard_in_use(name)
         if not ledger.owns(in_use) and os.access(guard, os.X_OK) and read_attribute(guard) == script.strip():
             return {}  # The package has wired it in.
-    guard = os.path.abspath(f"{prefix or '/usr/local'}/libexec/devhook/{OCI_GUARD}")
+    guard = script_path(prefix, OCI_GUARD)
     read = engine.hook_directories(with_drop_in=False)
     fit = [path for path in read if path.startswith("/etc/") or (path == DEFAULT_HOOKS and not prefix)]
     directory = fit[-1] if fit else _LOCAL_HOOKS

@@ -103,7 +103,12 @@ def build_parser() -> argparse.ArgumentParser:
         ("uninstall", install.run_uninstall, "undo what install did"),
     ):
         sub = command(name, action, text, host=False)
-        sub.add_argument("engine", choices=ENGINES)
+        if name == "install":
+            sub.add_argument(
+                "engine", choices=ENGINES, nargs="?", help="without one, renew all that is installed"
+            )
+        else:
+            sub.add_argument("engine", choices=ENGINES)
         sub.add_argument("--dry-run", action="store_true", help="only say what would change")
         sub.add_argument("--prefix", metavar="DIR", help="write under DIR and /etc, and nothing under /usr")
 

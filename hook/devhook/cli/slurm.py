@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 
 from devhook.errors import DONE, REFUSED, BadInput, explain, printable, shorten
 from devhook.health import examine
@@ -28,6 +29,8 @@ def run(options: Namespace) -> int:
     if reason:
         print(reason)
         journal.send("error", reason, _context())
+    if reason and options.role == "prolog":
+        _tell_user(reason)
     try:
         if reason and not options.no_drain:
             control.drain(reason)
@@ -60,6 +63,14 @@ def _judge(options: Namespace) -> tuple[str, tuple[str, ...], list[str]]:
     if policy.enforce:
         return reason, (), warnings
     return "", (), [*warnings, f"{reason}, which would drain the node but for enforce = false"]
+
+
+def _tell_user(reason: str) -> None:
+    """Slurm itself says only that the prolog failed."""
+    job, node = _context().values()
+    with suppress(OSError):
+        if job.isdecimal():
+            control.tell_job(job, printable(f"{reason}; so job {job} cannot start on {node or 'this node'}"))
 
 
 def _context() -> dict[str, str]:

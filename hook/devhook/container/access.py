@@ -41,10 +41,11 @@ class Container:
         """Run `work` in the container's cgroup, and if asked as its user."""
         return work(self.open_root())
 
-    def tell(self, text: str) -> None:
+    def tell(self, text: str) -> bool:
+        """Says whether the text has reached its user."""
         from devhook.container.stderr import tell_job
 
-        tell_job(self.pid, text)
+        return tell_job(self.pid, text)
 
     def check(self, source: str) -> None:
         """Make sure that there is a container here, so that a made-up state cannot change the host."""

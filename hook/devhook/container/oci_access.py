@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from devhook.container.access import Container
@@ -24,6 +25,8 @@ class OciContainer(Container):
         self.cgroup = Cgroup(pid)
         # What the spec calls its cgroup.
         self.cgroups_path = ""
+        # Where text waits for the runtime's `start`, if someone will deliver it then.
+        self.keep_for_start: Callable[[str], None] | None = None
 
     def open_root(self) -> Root:
         top = os.open(f"/proc/{self.pid}/root", os.O_PATH | os.O_DIRECTORY)
@@ -32,10 +35,14 @@ class OciContainer(Container):
             raise OSError(0, "it has left the host's root already")
         return Root(Root(top).open(self.rootfs).fd)
 
-    def tell(self, text: str) -> None:
+    def tell(self, text: str) -> bool:
+        if self.keep_for_start:
+            with suppress(OSError):
+                self.keep_for_start(text)
+                return True
         from devhook.container.stderr import tell_container
 
-        tell_container(self.pid, text)
+        return tell_container(self.pid, text)
 
     def check(self, source: str) -> None:
         if not process.start_time(self.pid):

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 
 from devhook.linux import syscalls
 
@@ -29,12 +30,26 @@ def tell_container(pid: int, text: str) -> bool:
         return False
 
 
+def tell_at_start(pid: int, text: str) -> None:
+    """For the runtime's `start`, whose stderr is podman's. A container's terminal is podman's stdout."""
+    with suppress(OSError):
+        is_terminal = stat.S_ISCHR(_stream(pid, 2).st_mode)
+        if not is_terminal and not _is_merged(pid) and _append_and_close(_open_stderr(pid), text):
+            return
+    with suppress(OSError):
+        # podman has put its terminal in raw mode.
+        _write(2, f"{text}\n".replace("\n", "\r\n")[:-1] if os.isatty(2) else text)
+
+
 def tell_job(pid: int, text: str) -> bool:
-    """For an enroot hook, in place of printing: its stderr is the job's already. `pid` is ENROOT_PID."""
+    """For an enroot hook, in place of printing: its stderr is the job's already. `pid` is ENROOT_PID.
+
+    A file does not count, since it may be a launcher's log.
+    """
     try:
         if os.readlink("/proc/self/fd/2").startswith(_PYXIS_LOG):
             return _tell_pyxis_job(text)
-        return not _is_merged(pid) and _write(2, text)
+        return not _is_merged(pid) and _write(2, text) and not stat.S_ISREG(os.fstat(2).st_mode)
     except OSError:
         return False
 

@@ -1,6 +1,7 @@
 """The OCI hook."""
 
 import os
+from contextlib import suppress
 
 from devhook.container.oci_access import OciContainer
 from devhook.errors import IMAGE
@@ -11,7 +12,7 @@ from devhook.linux.files import document_name, read_attribute
 from devhook.model.checks import CONTAINER
 from devhook.model.target import Target
 from devhook.model.users import IDENTITY
-from devhook.oci import caller
+from devhook.oci import caller, notes
 from devhook.oci.bundle import Bundle, load_state
 from devhook.oci.config import Config, State
 from devhook.oci.pods import pod_labels
@@ -36,6 +37,7 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
             return
         container = _open_container(state, bundle, config, target, document_name(state_path))
         target = _as_it_runs(for_cdi(target) if cdi else target, container)
+        _leave_note(container)
         if cdi:
             _provide_by_cdi(attempt, cdi, bundle, config, target, container)
         else:
@@ -101,6 +103,14 @@ def _open_container(
     container.check(source)
     container.own_dev &= config.is_on_tmpfs("/dev")
     return container
+
+
+def _leave_note(container: OciContainer) -> None:
+    with suppress(OSError):  # Without one, warnings are written at once.
+        if directory := caller.callers_variable(notes.VARIABLE):
+            note = notes.Note(directory, container.name)
+            note.write(container.pid)
+            container.keep_for_start = note.add_warnings
 
 
 def _as_it_runs(target: Target, container: OciContainer) -> Target:

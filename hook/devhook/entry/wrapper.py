@@ -3,9 +3,12 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 
 from devhook.errors import BAD_INPUT, explain, printable
 from devhook.linux.child import callers_environment, find_program
+from devhook.linux.files import read_attribute
+from devhook.oci import notes
 from devhook.oci.runtime_argv import RuntimeCall
 
 # A link, not a policy key: a container that asks for nothing must start even if the policy is broken.
@@ -27,10 +30,12 @@ def wrap(arguments: list[str]) -> int:
         )
         return BAD_INPUT
     call, env = RuntimeCall(arguments), callers_environment()
+    if call.command == "create" and read_attribute(f"/proc/{os.getppid()}/comm").startswith("conmon"):
+        env[notes.VARIABLE] = notes.directory_for(env)
+    if call.command == "start":
+        _show_warnings(notes.Note(notes.directory_for(env), call.container))
     if call.command in ("create", "run", "restore", "update") and not {"-h", "--help"} & set(call.rest):
-        from devhook.entry.wrapper_edits import edit_for
-
-        if status := edit_for(call, runtime, env):
+        if status := _edit(call, runtime, env):
             return status
         arguments = [*call.globals, call.command, *call.rest]
     _restore_signals()
@@ -39,6 +44,24 @@ def wrap(arguments: list[str]) -> int:
     except OSError as error:
         print(f"devhook-runtime: {printable(explain(error))}", file=sys.stderr)
         return BAD_INPUT
+
+
+def _edit(call: RuntimeCall, runtime: str, env: dict[str, str]) -> int:
+    if call.command == "update":
+        from devhook.entry.wrapper_update import edit_update
+
+        return edit_update(call, runtime, env)
+    from devhook.entry.wrapper_edits import edit_for
+
+    return edit_for(call, runtime, env)
+
+
+def _show_warnings(note: notes.Note) -> None:
+    with suppress(OSError):
+        if (pid := note.pid) and (text := note.take_warnings()):
+            from devhook.container.stderr import tell_at_start
+
+            tell_at_start(pid, text)
 
 
 def default_runtime() -> str:

@@ -1,19 +1,18 @@
-"""The wrapper's work: put a plan's rules into the spec at `create`, and keep them at `update`."""
+"""The wrapper's work: put a plan's rules, and the hook, into the spec at `create`."""
 
 import json
 import os
 from contextlib import suppress
 
-from devhook.errors import BAD_INPUT, DONE, REFUSED, REQUEST, BadInput, Finding, Refusal
+from devhook.errors import REQUEST, BadInput, Finding, Refusal
+from devhook.families import family_named
 from devhook.flow import as_it_binds, is_of_concern, patient_plan, policy_for
-from devhook.formats.documents import read_json
-from devhook.linux import process, syscalls
-from devhook.linux.child import callers_environment, run_program
-from devhook.model.grant import INJECT
+from devhook.linux import process
+from devhook.model.grant import DEFER, INJECT
 from devhook.model.target import Pinned, Target
-from devhook.oci.bundle import Bundle, read_as
+from devhook.oci.bundle import Bundle
 from devhook.oci.caller import CHOICE_VARIABLE
-from devhook.oci.config import Config, read_rules
+from devhook.oci.config import Config
 from devhook.oci.pods import pod_labels
 from devhook.oci.restore import check_restorable
 from devhook.oci.runtime_argv import RuntimeCall, option
@@ -24,7 +23,6 @@ from devhook.oci.saved_edits import (
     earlier_edits,
     entries_at,
     save,
-    saved_rules,
     take_back,
 )
 from devhook.oci.spec_entries import hook_entry, is_agents_hook, rule_entry
@@ -39,8 +37,6 @@ _MAX_CHOICE = 120_000
 def edit_for(call: RuntimeCall, runtime: str, env: dict[str, str]) -> int:
     """May add to the call's arguments, and to the environment that the runtime will have."""
     env.pop(CHOICE_VARIABLE, None)
-    if call.command == "update":
-        return _update(call, runtime)
 
     def work(attempt: Attempt) -> None:
         if (pinned := _edit_bundle(attempt, call, runtime)) and len(text := json.dumps(pinned)) < _MAX_CHOICE:
@@ -97,7 +93,7 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: Edits, restoring: bool, 
 
 
 def _planned_edits(plan: Plan, target: Target, restoring: bool) -> tuple[Edits, Pinned]:
-    if not restoring and any(grant.scan.provisional for grant in plan.grants):
+    if not restoring and _is_provisional(plan):
         return {}, {}
     if any(restoring or not _is_for_the_hook(problem, plan) for problem in plan.problems):
         raise plan.refusal()
@@ -106,6 +102,15 @@ def _planned_edits(plan: Plan, target: Target, restoring: bool) -> tuple[Edits, 
         return {}, {}
     # A pinned choice leaves out what was wrong with the request, which enforce = false has yet to say.
     return _rule_edits(plan, target), _choice(plan) if plan.policy.enforce else {}
+
+
+def _is_provisional(plan: Plan) -> bool:
+    """What a later runtime will give matters here only if another family's choice follows it."""
+    needed = {role for grant in plan.grants for role in grant.scan.needs}
+    return any(
+        grant.scan.provisional and (grant.choice.mode != DEFER or family_named(grant.family).role in needed)
+        for grant in plan.grants
+    )
 
 
 def _is_for_the_hook(problem: Finding, plan: Plan) -> bool:
@@ -139,35 +144,3 @@ def _choice(plan: Plan) -> Pinned:
         for grant in plan.grants
         if grant.choice.mode == INJECT and not grant.terms.by_default
     }
-
-
-def _update(call: RuntimeCall, runtime: str) -> int:
-    try:
-        _keep_rules(call, runtime)
-    except Exception as error:
-        from devhook.report.events import Events
-
-        Events({"container": call.container}, call.log).failed_update(error)
-        return BAD_INPUT if isinstance(error, BadInput) else REFUSED
-    return DONE
-
-
-def _keep_rules(call: RuntimeCall, runtime: str) -> None:
-    """An update that lists device rules replaces them all, and the engine does not know of ours."""
-    source = option(call.rest, "resources", "r")
-    if not source:
-        return
-    status, state = run_program([runtime, *call.globals, "state", call.container], 30, callers_environment())
-    # Warnings may stand before the state. If there is no such container, the runtime will say so.
-    bundle = json.JSONDecoder().raw_decode(state, state.find("{\n"))[0]["bundle"] if status == 0 else ""
-    rules = saved_rules(bundle) if bundle else []
-    if not rules:
-        return
-    resources = read_json(source)
-    if read_as(read_rules, resources, "resources", source):
-        resources["devices"] += [rule for rule in rules if rule not in resources["devices"]]
-    edited = syscalls.memfd_create("resources")
-    os.write(edited, json.dumps(resources).encode())
-    # The last one counts, but runc rejects a flag that is spelled in two ways.
-    flag = "--resources" if option(call.rest, "resources") else "-r"
-    call.rest[-1:] = [flag, f"/proc/self/fd/{edited}", call.container]

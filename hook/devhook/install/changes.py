@@ -5,16 +5,18 @@ import os
 import stat
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from devhook.formats.documents import load_json
 from devhook.formats.schema import COUNT, TEXT, array, mapping, nullable, record
-from devhook.install.guards import points_at_package
+from devhook.install.guards import DEFAULT_PREFIX, SCRIPTS, points_at_package
 from devhook.linux.files import write_atomically
 from devhook.model import Json
 
 LEDGER = "/etc/devhook/installed.json"
+# For the ledger and for what is saved aside, which copy files that may hold passwords.
+_PRIVATE = 0o600
 
 _CONTENT = record(
     {"text": TEXT, "mode": COUNT, "link": {"type": "boolean"}}, "text", "mode", "link", closed=True
@@ -51,6 +53,12 @@ def content_of(path: str) -> Content | None:
             Path(path).read_bytes().decode(errors="surrogateescape"), stat.S_IMODE(os.stat(path).st_mode)
         )
     return None
+
+
+def is_ledger_open() -> bool:
+    with suppress(OSError):
+        return bool(os.stat(LEDGER).st_mode & 0o077)
+    return False
 
 
 class Ledger:
@@ -99,6 +107,11 @@ class Ledger:
     def paths_of(self, engine: str) -> list[str]:
         return [path for path, entry in self.files.items() if engine in entry["engines"]]
 
+    def prefix_of(self, engine: str) -> str | None:
+        """The --prefix that it was installed with, if any."""
+        prefixes = {path.partition(SCRIPTS)[0] for path in self.paths_of(engine) if SCRIPTS in path}
+        return min(prefixes - {DEFAULT_PREFIX}, default=None)
+
     def changed_by_others(self, path: str) -> Content | None:
         current = content_of(path)
         return (
@@ -124,7 +137,9 @@ class Ledger:
             points_at_package(written) or not points_at_package(current.text)
         )
         if edited:
-            changes[f"{os.path.dirname(LEDGER)}/{os.path.basename(path)}.saved"] = current
+            changes[f"{os.path.dirname(LEDGER)}/{os.path.basename(path)}.saved"] = replace(
+                current, mode=_PRIVATE
+            )
         return edited
 
     def commit(self, changes: Changes) -> None:
@@ -137,7 +152,7 @@ class Ledger:
                 str(p) for p in Path(path).parents if not p.exists() and str(p) not in self.directories
             ]
         text = json.dumps({"format": 1, "files": self.files, "directories": self.directories}, indent=2)
-        ledger: Changes = {LEDGER: Content(text + "\n") if self.files else None}
+        ledger: Changes = {LEDGER: Content(text + "\n", _PRIVATE) if self.files else None}
         # A file is in the ledger before it is written and until it is undone, so a crash loses nothing.
         steps = ledger | changes if any(path in self.files for path in changes) else changes | ledger
         done: Changes = {}

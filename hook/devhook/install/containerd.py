@@ -8,7 +8,6 @@ import glob
 import os
 import re
 import shlex
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import quote
@@ -16,6 +15,7 @@ from urllib.parse import quote
 from devhook.errors import BadInput
 from devhook.install import containerd_config
 from devhook.install.changes import Content, Ledger, content_of
+from devhook.install.guards import script_path, wrapper_command
 from devhook.linux.files import exists, read_attribute
 
 _SCRIPT = re.compile(r"/libexec/devhook/containerd-[^/]+$")
@@ -31,7 +31,7 @@ _TO_RUNTIME = 'exec "$runtime" "$@"\n'
 
 def wanted_files(prefix: str | None, ledger: Ledger) -> dict[str, Content]:
     """The scripts come first, so that no configuration names one that is not there."""
-    config, wrapper = containerd_config.effective_config(), _wrapper_command()
+    config, wrapper = containerd_config.effective_config(), wrapper_command()
     to_wrapper = _TO_WRAPPER.format(program=shlex.quote(wrapper[0]), wrapper=shlex.join(wrapper))
     follow_edits(ledger)
     files: dict[str, Content] = {}
@@ -42,9 +42,7 @@ def wanted_files(prefix: str | None, ledger: Ledger) -> dict[str, Content]:
         if _SCRIPT.search(binary):
             files[binary] = _script(_runtime_of(binary), to_wrapper)
             continue
-        script = os.path.abspath(
-            f"{prefix or '/usr/local'}/libexec/devhook/containerd-{quote(name, safe='')}"
-        )
+        script = script_path(prefix, f"containerd-{quote(name, safe='')}")
         files[script] = _script(binary, to_wrapper)
         edits.setdefault(containerd_config.file_for(name, config), {})[name] = script
     for path, wanted in edits.items():
@@ -140,9 +138,3 @@ def _word_after(start: str, text: str) -> str:
 
 def _is_wrapper(binary: str) -> bool:
     return os.path.basename(binary) == "devhook-runtime"
-
-
-def _wrapper_command() -> list[str]:
-    if getattr(sys, "frozen", False):
-        return [f"{os.path.dirname(sys.executable)}/devhook-runtime"]
-    return [sys.executable, "-I", "-c", "from devhook.main import runtime_main; runtime_main()"]

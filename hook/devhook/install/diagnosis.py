@@ -9,9 +9,10 @@ from typing import Any
 from devhook.errors import REFUSE, WARN, BadInput, Finding
 from devhook.formats.documents import load_json
 from devhook.formats.schema import TEXT, array, whole
-from devhook.install import containerd
+from devhook.install import containerd, podman
+from devhook.install.changes import LEDGER, is_ledger_open
 from devhook.install.engines import ENGINES, OCI_ENGINES, enroot_hooks, is_installed
-from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, command_of, looks_for_every_family
+from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, command_of, is_current
 from devhook.install.stock_hooks import is_active_hook, rivals
 from devhook.linux.files import read_attribute
 from devhook.linux.process import is_host_root
@@ -38,8 +39,7 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
         wired += [] if faults else [engine]
         if engine == "containerd" or engine in by_agent:
             continue  # No guard is involved, and only root starts containers.
-        if not faults and not looks_for_every_family(read_attribute(guard := guard_in_use(engine))):
-            text = f"{guard} is an older version's, and skips containers that set no variable"
+        for text in () if faults else _outdated(engine):
             findings.append(SET_UP.finding(engine, text, f"devhook install {engine}", WARN))
         if engine != "crio" and is_policy_closed():
             # A site may run podman only as root.
@@ -51,7 +51,18 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
             "install one, or use the Helm chart, `devhook install containerd`, devhook-runtime or CDI",
         )
         findings.append(SET_UP.finding("engines", text, remedy, WARN))
+    if is_ledger_open():
+        text = f"anyone can read {LEDGER}, which has copies of the files that `install` edited"
+        findings.append(SET_UP.finding("engines", text, "devhook install", WARN))
     return wired, findings
+
+
+def _outdated(engine: str) -> Iterator[str]:
+    guard = guard_in_use(engine)
+    if not is_current(ENROOT_HOOK if engine == "enroot" else OCI_GUARD, read_attribute(guard)):
+        yield f"{guard} is another version's or was edited, and may skip containers"
+    if engine == "podman":
+        yield from podman.runtime_faults()
 
 
 def _is_used(engine: str, by_agent: list[str]) -> bool:

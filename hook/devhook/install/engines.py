@@ -6,6 +6,7 @@ import os
 import shutil
 import tomllib
 from dataclasses import dataclass
+from typing import Any
 
 from devhook.errors import BadInput
 from devhook.install.guards import HOOK_JSON
@@ -23,18 +24,28 @@ class OciEngine:
     table: str
     drop_in: str
 
+    def settings(self, key: str, kind: type, without: str = "") -> list[Any]:
+        """The key's value in each file that sets it."""
+        values = []
+        paths = (path for pattern in self.configs for path in _matches(pattern) if os.path.isfile(path))
+        for path in (path for path in paths if path != without):
+            try:
+                value = tomllib.loads(read_document(path))
+                for name in f"{self.table}.{key}".split("."):
+                    value = value[name]
+                if not isinstance(value, kind):
+                    raise TypeError(f"{key} has the wrong type")
+                values.append(value)
+            except KeyError:
+                continue
+            except (ValueError, TypeError) as error:
+                raise BadInput(f"{path}: not a valid configuration: {error}") from None
+        return values
+
     def hook_directories(self, with_drop_in: bool = True) -> list[str]:
         directories = [DEFAULT_HOOKS]
-        paths = (path for pattern in self.configs for path in _matches(pattern) if os.path.isfile(path))
-        for path in (path for path in paths if with_drop_in or path != self.drop_in):
-            try:
-                table = tomllib.loads(read_document(path))
-                for key in self.table.split("."):
-                    table = table.get(key, {})
-                listed = table.get("hooks_dir", directories)
-                kept = directories if {"append": True} in listed else []
-            except (ValueError, AttributeError, TypeError) as error:
-                raise BadInput(f"{path}: not a valid configuration: {error}") from None
+        for listed in self.settings("hooks_dir", list, "" if with_drop_in else self.drop_in):
+            kept = directories if {"append": True} in listed else []
             directories = kept + [entry for entry in listed if isinstance(entry, str)]
         return directories
 

@@ -1,8 +1,10 @@
 """The shipped hook files, made to run this very devhook for every family that it has."""
 
 import json
+import os
 import re
 import shlex
+import sys
 from importlib.resources import files
 
 from devhook.families import node_prefixes, variables
@@ -10,6 +12,19 @@ from devhook.linux.child import own_command
 
 HOOK_JSON, OCI_GUARD, ENROOT_HOOK = "zz-devhook.json", "oci-hook", "99-devhook.sh"
 _PACKAGED_PROGRAM, _PACKAGED_GUARD = "/usr/lib/devhook/devhook", "/usr/libexec/devhook/oci-hook"
+
+
+DEFAULT_PREFIX, SCRIPTS = "/usr/local", "/libexec/devhook/"
+
+
+def script_path(prefix: str | None, name: str) -> str:
+    return os.path.abspath(f"{prefix or DEFAULT_PREFIX}{SCRIPTS}{name}")
+
+
+def wrapper_command() -> list[str]:
+    if getattr(sys, "frozen", False):
+        return [f"{os.path.dirname(sys.executable)}/devhook-runtime"]
+    return [sys.executable, "-I", "-c", "from devhook.main import runtime_main; runtime_main()"]
 
 
 def points_at_package(text: str) -> bool:
@@ -30,12 +45,13 @@ def for_registry(script: str) -> str:
     return re.sub(r'(?<=if \[ -z ")[^"]*', "".join(f"${{{name}-}}" for name in variables()), script)
 
 
-def looks_for_every_family(script: str) -> bool:
-    return all(prefix in script for prefix in node_prefixes()) and "policy.d" in script
+def guard_script(name: str, command: list[str] | None = None) -> str:
+    return for_registry(shipped(name)).replace(_PACKAGED_PROGRAM, shlex.join(command or own_command()))
 
 
-def guard_script(name: str) -> str:
-    return for_registry(shipped(name)).replace(_PACKAGED_PROGRAM, shlex.join(own_command()))
+def is_current(name: str, script: str) -> bool:
+    """Whether this version would write the same guard, for the devhook that it runs."""
+    return script.strip() == guard_script(name, command_of(script)).strip()
 
 
 def hook_json(guard: str) -> str:

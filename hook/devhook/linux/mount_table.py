@@ -1,4 +1,4 @@
-"""What a process's table of mounts says of its container."""
+"""What a process's table of mounts says."""
 
 import os
 
@@ -22,3 +22,11 @@ def private_tmpfs(pid: int, rootfs: str) -> set[int]:
             _, _, numbers, source, target, _ = line.split(b" ", 5)
             is_private.setdefault(numbers, source == b"/" and target.startswith(top))
     return {os.makedev(*map(int, numbers.split(b":"))) for numbers, ours in is_private.items() if ours}
+
+
+def file_system_of(path: str) -> str:
+    """Its type, such as ext4, or "" if that cannot be told."""
+    device = os.stat(path).st_dev
+    numbers = b"%d:%d" % (os.major(device), os.minor(device))
+    rows = (line.split(b" ") for line in read_bytes("/proc/self/mountinfo", _MAX_BYTES).splitlines())
+    return next((row[row.index(b"-") + 1].decode() for row in rows if row[2] == numbers), "")

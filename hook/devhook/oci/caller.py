@@ -13,14 +13,14 @@ from devhook.oci.runtime_argv import RuntimeCall, option
 
 # The wrapper sets it for the runtime that it becomes: it lasts one start, and no container can write it.
 CHOICE_VARIABLE = "DEVHOOK_CHOICE"
-_VM_RUNTIMES = ("kata", "krun", "runsc")
+VM_RUNTIMES = ("kata", "krun", "runsc")
 
 
 def callers_argv() -> list[str]:
     return read_attribute(f"/proc/{os.getppid()}/cmdline").split("\0")
 
 
-def _callers_variable(name: str) -> str:
+def callers_variable(name: str) -> str:
     entries = read_attribute(f"/proc/{os.getppid()}/environ").split("\0")
     return next((entry.partition("=")[2] for entry in entries if entry.startswith(f"{name}=")), "")
 
@@ -29,7 +29,7 @@ def bundle_directory(state: State, state_path: str) -> str:
     directory = state.bundle
     if directory == "/" and state.under_crun:
         # crun 1.8 loses track of the bundle when a user namespace meets linux.devices.
-        directory = os.path.join("/", _callers_variable("PWD"), option(callers_argv(), "bundle", "b"))
+        directory = os.path.join("/", callers_variable("PWD"), option(callers_argv(), "bundle", "b"))
     # So that a state kept beside its bundle works from anywhere.
     return os.path.join(os.path.dirname(state_path), directory)
 
@@ -37,7 +37,7 @@ def bundle_directory(state: State, state_path: str) -> str:
 def is_vm_runtime(state: State) -> bool:
     """Known by its name, or by passing a thread id for the pid, as Kata does."""
     is_thread = process.status(state.pid).get("Tgid", [str(state.pid)]) != [str(state.pid)]
-    return is_thread or any(name in os.path.basename(callers_argv()[0]) for name in _VM_RUNTIMES)
+    return is_thread or any(name in os.path.basename(callers_argv()[0]) for name in VM_RUNTIMES)
 
 
 def is_restoring() -> bool:
@@ -46,7 +46,7 @@ def is_restoring() -> bool:
 
 def wrappers_choice() -> Pinned | None:
     with suppress(PermissionError, ValueError, Mismatch):
-        pinned = Fields(json.loads(_callers_variable(CHOICE_VARIABLE) or "{}"))
+        pinned = Fields(json.loads(callers_variable(CHOICE_VARIABLE) or "{}"))
         pairs = {family: pinned.items(family) for family in pinned.members}
         return {
             family: [[typed(label, str) for label in typed(part, list)] for part in (named, implied)]

@@ -9,9 +9,10 @@ from devhook.linux.temporaries import sweep
 
 FORMAT = 1
 ROOT_STORE = "/run/devhook"
-# What comes before and after a user's uid. The first is there only if the admin has made it, and the last is
-# for batch jobs, which have no login session.
-USER_STORES = (("/run/devhook-users/", ""), ("/run/user/", "/devhook"), ("/tmp/devhook-", ""))
+SHARED_STORE = "/run/devhook-users"
+# What comes before and after a user's uid. The packages and `install` make the first, and the last is for
+# batch jobs, which have no login session.
+USER_STORES = ((f"{SHARED_STORE}/", ""), ("/run/user/", "/devhook"), ("/tmp/devhook-", ""))
 
 
 def stores_of(uid: int) -> list[str]:

@@ -20,8 +20,8 @@ class Attempt:
         # The pod or job that the container belongs to.
         self.labels: Mapping[str, str] = {}
         self.warnings: Sequence[Finding] = ()
-        # Puts text on the container's own stderr.
-        self.tell: Callable[[str], None] | None = None
+        # Puts text on the container's own stderr, and says whether its user will see it there.
+        self.tell: Callable[[str], bool] | None = None
         # A runtime's --log file, and whether it is JSON.
         self.log: tuple[str, bool] | None = None
         # A container that asks for nothing is stopped by a verdict, and never by an error.
@@ -91,5 +91,7 @@ class Attempt:
             journal.echo("\n".join(lines))
             return
         record_warnings(context, "\n".join(lines), warnings)
-        if self.tell:
-            self.tell("\n".join(lines))
+        if self.tell and not self.tell("\n".join(lines)) and context.get("slurm_job"):
+            from devhook.report.slurm_job import tell_job
+
+            tell_job(self.warnings, context, os.environ)

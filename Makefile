@@ -50,6 +50,8 @@ test-gpu:
 
 test-packages: deb rpm
 	@scripts/setup containers
+	@scripts/setup slurm
+	@scripts/setup release
 	$(PY) -m pytest tests/packages
 
 lint: .venv/ready

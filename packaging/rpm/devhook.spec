@@ -31,7 +31,14 @@ start a container that would get only some of them.
 
 %install
 %{devhook_source}/packaging/stage %{buildroot}
+install -Dm644 -t %{buildroot}/usr/share/doc/devhook %{devhook_source}/CHANGELOG.md
 install -Dm644 -t %{buildroot}/usr/share/licenses/devhook %{devhook_source}/LICENSE %{devhook_source}/dist/devhook/LICENSES
+
+%posttrans
+/usr/libexec/devhook/rewire || :
+
+%transfiletriggerin -- /usr/bin/podman /usr/bin/crun /usr/bin/runc
+/usr/libexec/devhook/rewire || :
 
 %preun
 if [ "$1" = 0 ]; then
@@ -40,11 +47,13 @@ fi
 
 %files
 %license /usr/share/licenses/devhook
+%doc /usr/share/doc/devhook
 %dir /etc/devhook
 /etc/enroot/hooks.d/99-devhook.sh
 /usr/bin/devhook
 /usr/bin/devhook-runtime
 /usr/lib/devhook
+/usr/lib/tmpfiles.d/devhook.conf
 /usr/libexec/devhook
 /usr/share/bash-completion/completions/devhook
 /usr/share/containers/oci/hooks.d/zz-devhook.json

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.containers.conftest import simulate
+from tests.containers.conftest import podman_on, simulate
 from tests.support.tools import REPO, missing
 
-__all__ = ["simulate"]
+__all__ = ["podman_on", "simulate"]
 
 
 @pytest.fixture

@@ -81,12 +81,15 @@ def test_life_of_a_package(simulate, built, kind):
     assert usable(start(**FIFTH)) == FIFTH_NODES
     assert usable(start()) == set()
     assert root.run("devhook-runtime", "--devhook-runtime=/bin/echo", "list").stdout == "list\n"
-    assert root.run("devhook", "install", "podman").stdout == "nothing to change\n"
+    assert root.path("/run/devhook-users").stat().st_mode & 0o7777 == 0o1777
+    assert root.run("devhook", "install", "crio").stdout == "nothing to change\n"
     assert root.run("devhook", "install", "enroot").stdout == f"wrote {STOCK}\n"
     root.run("devhook", "cdi", "--output=/etc/cdi", check=True)
     root.set_policy('deny = ["mlx5_4"]\n')
 
+    root.path("/etc/devhook/installed.json").chmod(0o644)
     machine.run(*install, check=True)
+    assert root.path("/etc/devhook/installed.json").stat().st_mode & 0o777 == 0o600
     assert "policy denies it" in refusal(start(**FIFTH))
     assert root.run("devhook", "doctor", "--engine=enroot", "--engine=crio").returncode == 0
 

@@ -40,6 +40,9 @@ class Chart:
     def agents(self):
         return self.cluster.get("pods", "-n", NAMESPACE, "-l", "app.kubernetes.io/component=agent")["items"]
 
+    def is_ready(self):
+        return self.agents()[0]["status"]["containerStatuses"][0]["ready"]
+
     def devhook(self, *arguments, **options):
         """As the manual tells an admin to run it."""
         return self.cluster.kubectl(

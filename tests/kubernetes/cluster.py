@@ -33,6 +33,7 @@ kube-controller-manager --kubeconfig={KUBECONFIG} --leader-elect=false --secure-
 """
 CONTAINERD = f"""\
 version = 2
+imports = ["/etc/containerd/conf.d/*.toml"]
 
 [plugins."io.containerd.nri.v1.nri"]
   disable = false

@@ -82,6 +82,8 @@ class Node(SimulatedMachine):
         cleanup.callback(self.close)
         need("ip")
         tools = [f"{self.repo}/{need_tool(each).relative_to(REPO)}" for each in TOOLS]
+        # A containerd of your own, if you have put one there, comes before Debian's.
+        tools.insert(0, f"{self.repo}/.tools/containerd-own")
         self.env = {"PATH": ":".join([*tools, SYSTEM_PATH]), "KUBECONFIG": KUBECONFIG, "HOME": self.scratch}
         self.daemons = {}
 

@@ -22,6 +22,15 @@ REPORTING = {
     "checks": {"memlock": "ignore", "granted-by-others": "refuse"},
 }
 ENFORCING = REPORTING | {"enforce": True}
+BAN = "reject_oci_hook_adjustment"
+# Requiring the plugin fails every pod if the agent answers a ban by staying away.
+VALIDATOR = f"""version = 2
+[plugins."io.containerd.nri.v1.nri".default_validator]
+enable = true
+{BAN} = true
+required_plugins = ["devhook"]
+tolerate_missing_plugins_annotation = "tolerate-missing-nri-plugins.noderesource.dev"
+"""
 
 
 def holders(chart):
@@ -240,6 +249,66 @@ def wrapper(cluster):
     eventually(lambda: "stays" not in node.tool(PROGRAM, "uninstall", "containerd").stdout, "the pods to end")
     node.path("/etc/devhook/policy.toml").unlink()
     assert not node.path("/usr/local/libexec/devhook").exists()
+
+
+@pytest.fixture
+def ban_hooks(cluster):
+    """Restarts containerd with a drop-in that bans hooks, and returns that file."""
+    drop_in = cluster.node.path(name := "/etc/containerd/conf.d/validator.toml")
+
+    def ban():
+        cluster.node.write(name, VALIDATOR)
+        cluster.restart_runtime()
+        return drop_in
+
+    yield ban
+    if drop_in.exists():
+        drop_in.unlink()
+        cluster.restart_runtime()
+
+
+def has_validator(cluster):
+    return BAN in cluster.node.tool("containerd", "config", "default").stdout
+
+
+def test_ban_on_hooks_that_containerd_ignores_is_ignored(chart, cluster, ban_hooks):
+    if has_validator(cluster):
+        pytest.skip("needs a containerd before 2.2")
+    chart.apply({})
+
+    ban_hooks()
+
+    eventually(lambda: chart.fetch("/ready"), "the agent to connect again")
+    assert hooks_of(Pod(cluster, WHOLE).running())
+    assert "cannot tell whether" not in chart.log()
+
+
+def test_ban_on_hooks_blocks_no_pod_and_is_reported_until_it_is_lifted(chart, cluster, ban_hooks):
+    if not has_validator(cluster):
+        pytest.skip("needs containerd 2.2 or later, as .tools/containerd-own/containerd")
+    chart.apply({})
+
+    def assert_stands_aside():
+        eventually(lambda: BAN in chart.log(), "the agent to name the key")
+        for pod in (Pod(cluster, WHOLE), Pod(cluster, image=GPU_JOB)):
+            assert hooks_of(pod.running()) == []
+            assert "Failed" not in pod.kubectl("describe", "pod", pod.name).stdout
+        eventually(lambda: not chart.is_ready(), "the agent not to be ready")
+        assert chart.devhook("doctor", "--engine=containerd", check=False).returncode == 1
+
+    drop_in = ban_hooks()
+    assert_stands_aside()
+    eventually(lambda: BAN in cluster.kubectl("describe", "node").stdout, "an Event on the node")
+
+    # containerd keeps the ban until it restarts, whatever its files tell a new agent.
+    drop_in.unlink()
+    cluster.kubectl("-n", NAMESPACE, "delete", "pod", chart.agents()[0]["metadata"]["name"])
+    assert_stands_aside()
+
+    cluster.restart_runtime()
+    eventually(chart.is_ready, "the agent to be ready")
+    Pod(cluster, PARTIAL).running().await_event("DeviceWarning", "rdma_cm is missing")
+    assert "it calls the hook" in chart.devhook("doctor", "--engine=containerd", check=False).stdout
 
 
 def test_uninstall_leaves_the_node_as_it_was(chart, cluster):

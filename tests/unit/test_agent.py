@@ -9,13 +9,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from devhook.agent import adjustment, pod_events
+from devhook.agent import adjustment, pod_events, validator
 from devhook.agent.host_copy import HostCopy
 from devhook.agent.messages import NRI, TTRPC
 from devhook.agent.plugin import Plugin, PodContainer
 from devhook.errors import BadInput, Finding
 from devhook.linux.events import Events
 from devhook.policy import CLUSTER_POLICY, load_policy
+from devhook.records import agents
 from tests.support.machine import GUARD
 
 HOLDING = {"linux": {"devices": [{"path": "/dev/infiniband/uverbs0"}]}}
@@ -49,6 +50,15 @@ class Runtime:
         assert response.status.code == 0
         return response.payload
 
+    def introduce(self, name):
+        self.call("Configure", NRI.Configuration(runtime=name).SerializeToString())
+        self.call("Synchronize", b"")
+
+    def close(self):
+        self.plugin.stop()
+        self.thread.join()
+        self.connection.close()
+
     def create(self, **container):
         creation = NRI.Creation(pod={"namespace": "default"}, container=container)
         return NRI.CreationAnswer.FromString(
@@ -61,9 +71,7 @@ def runtime(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # A socket's path must be short.
     runtime = Runtime("nri.sock")
     yield runtime
-    runtime.plugin.stop()
-    runtime.thread.join()
-    runtime.connection.close()
+    runtime.close()
 
 
 @pytest.fixture
@@ -133,6 +141,91 @@ def test_it_is_ready_once_the_last_part_of_the_runtimes_state_has_come(runtime):
     runtime.call("Synchronize", containers.SerializeToString())
     assert runtime.plugin.is_connected
     assert runtime.plugin.containers == {"c": PodContainer("a", "trainer", "u", "main")}
+
+
+CONTAINERD_BAN = """[plugins."io.containerd.nri.v1.nri".default_validator]
+enable = true
+reject_oci_hook_adjustment = true
+"""
+CRIO_BAN = """[crio.nri.default_validator]
+nri_enable_default_validator = true
+nri_validator_reject_oci_hook_adjustment = true
+"""
+
+
+@pytest.fixture
+def daemon(runtime, tmp_path, monkeypatch):
+    """A stand-in for the runtime's process, whose program notes its arguments and prints `settings`."""
+    monkeypatch.setattr("devhook.records.stores.stores_of", lambda uid: [str(tmp_path)])
+    monkeypatch.setattr("devhook.records.stores.ROOT_STORE", str(tmp_path))
+    monkeypatch.setattr(agents, "BANS_DIRECTORY", str(tmp_path / "hook-bans"))
+    monkeypatch.setattr(validator, "_PROC", str(tmp_path))
+    process = tmp_path / str(os.getpid())
+    process.mkdir()
+    (process / "cwd").symlink_to(".")
+    (process / "cmdline").write_text("daemon\0")
+    (process / "exe").write_text('#!/bin/sh\necho "$*" >asked; exec cat settings\n')
+    (process / "exe").chmod(0o755)
+    return process
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "key"),
+    [
+        ("containerd", CONTAINERD_BAN, "reject_oci_hook_adjustment"),
+        ("containerd", CONTAINERD_BAN.replace("enable = true", "enable = false"), ""),
+        ("containerd", CONTAINERD_BAN.replace("oci_hook", "namespace"), ""),
+        ("containerd", "version = 2", ""),
+        ("containerd", "not TOML", ""),
+        ("cri-o", CRIO_BAN, "nri_validator_reject_oci_hook_adjustment"),
+        ("cri-o", CRIO_BAN.replace("validator = true", "validator = false"), ""),
+        ("another", CONTAINERD_BAN, ""),
+    ],
+    ids=["ban", "off", "other ban", "no validator", "unreadable", "CRI-O's ban", "CRI-O's off", "unknown"],
+)
+def test_stand_in_that_bans_hooks_gets_only_the_tuning_and_no_ready_agent(
+    runtime, daemon, set_policy, name, settings, key
+):
+    set_policy("kubernetes.tune = true")
+    (daemon / "settings").write_text(settings)
+
+    runtime.introduce(name)
+
+    adjust = runtime.create(**HOLDING)
+    assert adjust.rlimits and agents.connected_runtimes()
+    assert (
+        adjust.HasField("hooks") == runtime.plugin.is_ready() == bool(agents.served_runtimes()) == (not key)
+    )
+    assert (f" {key} = true" in runtime.plugin.ban) == bool(key)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "asked"),
+    [
+        ("containerd", "--log-level debug", "--config /etc/containerd/config.toml config dump"),
+        ("containerd", "-c /a --config=/b/{c}.toml -a /d", "--config /b/{c}.toml config dump"),
+        ("containerd", "-c here.toml", "--config here.toml config dump"),
+        ("cri-o", "-l debug -c /a", "status --socket /var/run/crio/crio.sock config"),
+        ("cri-o", "--listen /a.sock", "status --socket /a.sock config"),
+    ],
+)
+def test_runtime_is_asked_about_the_path_that_it_was_started_with(daemon, name, arguments, asked):
+    (daemon / "cmdline").write_text("\0".join(["daemon", *arguments.split(), ""]))
+
+    validator.hook_ban(name, os.getpid())
+
+    assert (daemon / "asked").read_text().strip() == asked
+
+
+def test_ban_lasts_until_the_runtime_restarts_and_a_failure_to_ask_does_not(daemon, monkeypatch):
+    assert not validator.hook_ban("containerd", os.getpid())
+    (daemon / "settings").write_text(CONTAINERD_BAN)
+    assert validator.hook_ban("containerd", os.getpid())
+
+    (daemon / "settings").write_text("")
+    assert validator.hook_ban("containerd", os.getpid())
+    monkeypatch.setattr(validator, "start_time", lambda pid: 1)
+    assert not validator.hook_ban("containerd", os.getpid())
 
 
 def test_missing_socket_is_explained():

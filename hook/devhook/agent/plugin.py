@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from devhook.agent.adjustment import adjustment, hook_only
 from devhook.agent.log import log
 from devhook.agent.messages import NRI
+from devhook.agent.validator import hook_ban
 from devhook.agent.wire import Call, Wire
 from devhook.errors import BadInput, explain
-from devhook.records.agents import presence
+from devhook.records.agents import ban_finding, presence
 
 # Last among the plugins, to see the devices, variables and limits that the others add.
 NAME, INDEX = "devhook", "99"
@@ -36,9 +37,14 @@ class Plugin:
         # By id. A refused container is gone before its record is read, so they lapse only by age.
         self.containers: OrderedDict[str, PodContainer] = OrderedDict()
         self.is_connected = False
+        # Why the runtime would reject the hook, as a sentence for the admin.
+        self.ban = ""
         self._wire: Wire | None = None
         self._pods: dict[str, Any] = {}
         self._serving, self._stopped = threading.Lock(), False
+
+    def is_ready(self) -> bool:
+        return self.is_connected and not self.ban
 
     def serve(self) -> None:
         """Returns when the runtime hangs up."""
@@ -46,7 +52,7 @@ class Plugin:
             if self._stopped:
                 return
             wire = self._wire = Wire(self._connect(until_hung_up))
-            until_hung_up.callback(setattr, self, "is_connected", False)
+            until_hung_up.callback(self._forget_runtime)
             wire.register(NRI.Registration(name=NAME, index=INDEX))
             for call in wire.calls():
                 wire.answer(call, self._answer(call, wire, until_hung_up))
@@ -58,6 +64,9 @@ class Plugin:
             if self._wire:
                 self._wire.hang_up()
         self._serving.release()
+
+    def _forget_runtime(self) -> None:
+        self.is_connected, self.ban = False, ""
 
     def _connect(self, stack: ExitStack) -> socket.socket:
         connection = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -75,12 +84,14 @@ class Plugin:
             match call.method:
                 case "Configure":
                     configuration = NRI.Configuration.FromString(call.payload)
-                    self._announce(configuration, until_hung_up)
+                    self._announce(configuration, wire, until_hung_up)
                     answer = NRI.Subscription(events=_ON_CONTAINER_CREATION)
                 case "Synchronize":
                     answer = self._catch_up(NRI.Snapshot.FromString(call.payload))
                 case "CreateContainer":
                     answer = NRI.CreationAnswer(adjust=self._adjust(call.payload, wire))
+                    if self.ban:
+                        answer.adjust.ClearField("hooks")
                 case _:
                     return b""
             return bytes(answer.SerializeToString())
@@ -88,8 +99,11 @@ class Plugin:
             log.error("cannot answer the runtime", call=call.method, error=repr(error))
             return b""
 
-    def _announce(self, configuration: Any, until_hung_up: ExitStack) -> None:
+    def _announce(self, configuration: Any, wire: Wire, until_hung_up: ExitStack) -> None:
         log.info("connected", runtime=configuration.runtime, version=configuration.version)
+        if key := hook_ban(configuration.runtime, wire.runtime_pid):
+            self.ban = ban_finding(configuration.runtime, key).sentence()
+            log.error(self.ban)
         until_hung_up.enter_context(presence(configuration.runtime))
         if self._take_over:
             self._take_over()

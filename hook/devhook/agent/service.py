@@ -21,7 +21,7 @@ from devhook.linux.events import Events
 from devhook.linux.files import exists
 from devhook.policy import hosts_policy_files
 from devhook.records import stores
-from devhook.records.agents import served_runtimes
+from devhook.records.agents import BANS_DIRECTORY, connected_runtimes
 
 # The kernel sends no event when a port goes down or a GPU stops answering.
 _LOOK_AGAIN = 30
@@ -46,6 +46,7 @@ def run_agent(
     _repeat("serve metrics", metrics.serve_forever, lambda: time.sleep(1))
     _repeat("post Events", events.post_new, _until_change(pod_events.DIRECTORIES))
     _repeat("set the node's condition", condition.refresh, _until_change(node_condition.DIRECTORIES))
+    _repeat("report a ban on hooks", lambda: _report_ban(plugin, cluster), _until_change([BANS_DIRECTORY]))
     if copy:
         _repeat("look after the host's copy", copy.look_after, lambda: time.sleep(_LOOK_AGAIN))
         _repeat("report the host's policy", lambda: _report_policy(cluster), lambda: time.sleep(3600))
@@ -53,7 +54,7 @@ def run_agent(
 
     plugin.stop()
     condition.stop()
-    if served_runtimes():
+    if connected_runtimes():
         return  # A newer agent has taken over.
     with _logged("remove the node's condition"):
         cluster.remove_condition()
@@ -61,6 +62,11 @@ def run_agent(
         # After any other stop, containers that were just created still get checked.
         if copy and daemon_set and cluster.is_being_deleted(daemon_set):
             _leave_no_trace(copy)
+
+
+def _report_ban(plugin: Plugin, cluster: Cluster) -> None:
+    if ban := plugin.ban:
+        cluster.tell_node("HookBanned", ban)
 
 
 def _report_policy(cluster: Cluster) -> None:

@@ -53,7 +53,7 @@ def _run_agent(options: Namespace, policy: Json) -> int:
         else Plugin(options.socket, own_command())
     )
     collector = DeviceCollector(lambda: open_leniently(Namespace(host=None, policy=None)), True, None)
-    metrics = output.listen(collector, options.listen, lambda: plugin.is_connected)
+    metrics = output.listen(collector, options.listen, plugin.is_ready)
     run_agent(plugin, cluster, metrics, copy, options.daemon_set)
     # Other threads may be in the middle of a write, and this build's files may be gone.
     os._exit(DONE)

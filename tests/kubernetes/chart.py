@@ -12,6 +12,12 @@ VALUES = {
     "image": {"repository": AGENT, "tag": "1", "pullPolicy": "Never"},
     "resources": {"requests": {"cpu": 0}},
 }
+# A traceback would count as a crash of devhook's.
+FETCH = """
+import contextlib, sys, urllib.request
+with contextlib.suppress(OSError):
+    print(urllib.request.urlopen(sys.argv[1]).read().decode() or "ok")
+"""
 
 
 class Chart:
@@ -52,10 +58,7 @@ class Chart:
     def fetch(self, path):
         """From the agent's server. Nothing, unless it answers 200."""
         url = f"http://{self.agents()[0]['status']['podIP']}:9479{path}"
-        script = (
-            "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read().decode() or 'ok')"
-        )
-        return self.node.run(self.node.python, "-c", script, url).stdout
+        return self.node.run(self.node.python, "-c", FETCH, url).stdout
 
     def log(self):
         return self.cluster.kubectl("-n", NAMESPACE, "logs", "daemonset/devhook", check=False).stdout

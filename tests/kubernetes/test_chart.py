@@ -25,6 +25,9 @@ ENFORCING = REPORTING | {"enforce": True}
 BAN = "reject_oci_hook_adjustment"
 # Requiring the plugin fails every pod if the agent answers a ban by staying away.
 VALIDATOR = f"""version = 2
+# Before containerd 2, this table replaces the main file's.
+[plugins."io.containerd.nri.v1.nri"]
+disable = false
 [plugins."io.containerd.nri.v1.nri".default_validator]
 enable = true
 {BAN} = true

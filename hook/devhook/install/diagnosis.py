@@ -18,7 +18,7 @@ from devhook.linux.files import read_attribute
 from devhook.linux.process import is_host_root
 from devhook.model.checks import SET_UP
 from devhook.policy import POLICY_PATH, policy_files
-from devhook.records.agents import served_runtimes
+from devhook.records.agents import ban_finding, connected_runtimes, noted_ban, served_runtimes
 
 _HOOK_FILE = whole(
     version={"type": "string", "enum": ["1.0.0"]},
@@ -33,8 +33,12 @@ OPEN_POLICY = f"chmod a+rX {os.path.dirname(POLICY_PATH)} {POLICY_PATH}, and pol
 def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]]:
     """The engines that call the hook, and what is wrong."""
     wired, findings, by_agent = [], [], served_runtimes()
-    for engine in (each for each in ENGINES if (each in engines if engines else _is_used(each, by_agent))):
+    connected = connected_runtimes()
+    for engine in (each for each in ENGINES if (each in engines if engines else _is_used(each, connected))):
         faults = [] if engine in by_agent else list(wiring_faults(engine))
+        if faults and engine in connected and (key := noted_ban(engine)):
+            findings.append(ban_finding(engine, key))
+            continue
         findings += [SET_UP.finding(engine, fault, f"devhook install {engine}") for fault in faults]
         wired += [] if faults else [engine]
         if engine == "containerd" or engine in by_agent:

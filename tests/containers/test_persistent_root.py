@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -99,6 +100,30 @@ def test_entry_point_may_write_the_icd_file(machine):
     assert root.run(f"cat {ICD}", gpu=True).stdout == "libnvidia-opencl.so.1\n"
 
 
+def test_program_that_is_later_copied_over_a_placeholder_stays_and_changes_no_other(machine):
+    root = Root(machine)
+    with_stub(machine, root.path)
+    root.look(gpu=True)
+
+    assert root.run("echo mine >/usr/bin/nvidia-smi; ldconfig 2>&1").stdout == ""
+
+    assert root.run("nvidia-smi", gpu=True).stdout == "the drivers\n"
+    assert root.run("cat /usr/bin/nvidia-smi").stdout == "mine\n"
+
+
+def test_starts_that_share_a_new_root_are_each_served(machine):
+    bundles = [Bundle(machine, **EVERYTHING) for _ in range(6)]
+    with_stub(machine, bundles[0].rootfs)
+    for bundle in bundles[1:]:
+        machine.run("mount", "--bind", bundles[0].rootfs, bundle.rootfs, check=True)
+    script = "sleep 1; nvidia-smi; cuda-program; ldconfig -p | grep -c libnvidia-ml"
+
+    with ThreadPoolExecutor(len(bundles)) as pool:
+        said = {done.stdout + done.stderr for done in pool.map(lambda bundle: bundle.run(script), bundles)}
+
+    assert said == {"the drivers\nCUDA 12040\n1\n"}
+
+
 def test_committed_image_is_as_it_was(machine, podman_on):
     podman = podman_on(machine)
     with_stub(machine, podman.rootfs)
@@ -119,9 +144,6 @@ def test_hook_that_follows_no_link_can_mount_on_all_that_is_left(machine):
     """As NVIDIA's legacy hook makes its mount points, by libnvidia-container's source."""
     root = Root(machine)
     libraries = add_glibc(machine, root.path, "debian")
-    # As an earlier release left it.
-    machine.path(f"{root.path}/usr/bin").mkdir()
-    machine.path(f"{root.path}/usr/bin/nvidia-smi").symlink_to("/.devhook-driver/nvidia-smi")
     assert root.run("nvidia-smi", gpu=True).stdout == "the drivers\n"
 
     points = [f"{libraries}/{stem}.so.{DRIVER_VERSION}" for stem in ("libcuda", "libnvidia-ml")]

@@ -46,7 +46,9 @@ def test_triton_finds_libcuda(machine, route):
 
     assert said(job.run(script)) == [HOSTS_CUDA]
     if route == "hook":
-        assert "AssertionError: libcuda.so cannot found" in job.run(script, gpus=None).stderr
+        # Only that line, since the whole traceback would be taken for devhook's.
+        last = job.run(f"{script} 2>&1 | grep Error:", gpus=None).stdout
+        assert "AssertionError: libcuda.so cannot found" in last
 
 
 @every_route

@@ -17,7 +17,7 @@ from devhook.container.libraries import (
     role_of,
 )
 from devhook.container.loader_cache import add_to_cache
-from devhook.container.placeholders import Placeholders
+from devhook.container.placeholders import put_placeholder, sweep_drafts
 from devhook.errors import REFUSE, WARN, explain
 from devhook.linux.rooted import Place, Root, make_mount_point, same_mount
 from devhook.model.device import LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, HostFile
@@ -34,7 +34,7 @@ class _Provider:
     def __init__(self, root: Root, container: Container) -> None:
         self.root, self.container = root, container
         self.holder = Holder(root, container.mount_label)
-        self.placeholders = Placeholders(self.holder)
+        sweep_drafts(self.holder)
         self.names: set[str] = set()
         self.lacks: list[str] = []
 
@@ -103,11 +103,10 @@ class _Provider:
         needs_a_file = file.role == PROGRAM or "." in name.partition(".so.")[2]
         if existing := self.root.find(path):
             with existing:
-                if not (needs_a_file and self.holder.holds(existing)):
-                    return self._cover(existing, file)
+                return self._cover(existing, file)
         above, _, entry = path.rpartition("/")
         with self._writable(above, on_root_only=True) as directory:
-            if needs_a_file and self.placeholders.put(directory.fd, entry):
+            if needs_a_file and put_placeholder(self.holder, directory.fd, entry):
                 self.holder.mount_over(held_name(file), directory, entry, read_only=False)
             elif f"{name}.1" in self.names:
                 # As any other tool would make it, so that it serves under that tool too.

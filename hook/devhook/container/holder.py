@@ -77,10 +77,6 @@ class Holder:
         except OSError as error:
             raise OSError(error.errno, error.strerror, file.source) from None
 
-    def holds(self, found: Place) -> bool:
-        """Whether a path has led here, by a link."""
-        return len(found.trail) > 2 and os.path.samestat(os.fstat(found.trail[-2]), os.fstat(self._place.fd))
-
     def stat(self, name: str) -> os.stat_result:
         return os.stat(name, dir_fd=self._place.fd)
 

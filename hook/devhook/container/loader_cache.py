@@ -15,7 +15,7 @@ from devhook.container.libraries import read_cache
 from devhook.linux.cache_writer import with_libraries
 from devhook.linux.image import CACHE, MAX_CACHE
 from devhook.linux.loader_formats import Damaged
-from devhook.linux.rooted import Place, Root, fd_path, same_mount
+from devhook.linux.rooted import Place, Root, fd_path, remove, same_mount
 
 _LOCK_TRIES, _LOCK_PAUSE = 50, 0.01
 _NAME = os.path.basename(CACHE)
@@ -57,7 +57,7 @@ def _put_in_place(root: Root, holder: Holder, etc: Place, has_own: bool) -> None
             try:
                 _make_link(root, etc, target)
             finally:
-                _remove(_NEXT, etc.fd)
+                remove(_NEXT, etc.fd)
     if not _is_link_to(target, etc):
         holder.mount_over(_NAME, etc, _NAME)
     elif has_own:
@@ -66,13 +66,13 @@ def _put_in_place(root: Root, holder: Holder, etc: Place, has_own: bool) -> None
 
 def _make_link(root: Root, etc: Place, target: str) -> None:
     """After each step, the path leads to what it did before."""
-    _remove(_NEXT, etc.fd)
+    remove(_NEXT, etc.fd)
     if target == _ASIDE:
         with root.open(CACHE) as own:
             # A hard link needs no room, and keeps the file's owner, mode and label.
             os.link(fd_path(own.fd), _NEXT, dst_dir_fd=etc.fd, follow_symlinks=True)
         os.rename(_NEXT, _ASIDE, src_dir_fd=etc.fd, dst_dir_fd=etc.fd)
-        _remove(_NEXT, etc.fd)  # A rename between two names of one file leaves both.
+        remove(_NEXT, etc.fd)  # A rename between two names of one file leaves both.
     os.symlink(target, _NEXT, dir_fd=etc.fd)
     root.adopt(etc.fd, _NEXT)
     os.rename(_NEXT, _NAME, src_dir_fd=etc.fd, dst_dir_fd=etc.fd)
@@ -82,11 +82,6 @@ def _is_link_to(target: str, etc: Place) -> bool:
     with suppress(OSError):
         return os.readlink(_NAME, dir_fd=etc.fd) == target
     return False
-
-
-def _remove(name: str, directory: int) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(name, dir_fd=directory)
 
 
 def _wait_for(lock: int) -> None:

@@ -5,18 +5,15 @@ fails on a link there. A placeholder cannot be run, and is an object file for no
 and ldconfig pass over in silence.
 """
 
-import errno
 import os
-import stat
 import struct
 import sys
 from contextlib import suppress
-from functools import cached_property
 
-from devhook.container.holder import HOLDER, Holder
-from devhook.linux.rooted import fd_path, make_mount_point, open_entry
+from devhook.container.holder import Holder
+from devhook.linux.rooted import fd_path, remove
 
-_NAME = "placeholder"
+_DRAFT, _TRIES = ".next", 8
 _IDENTITY = b"\x7fELF\2" + (b"\1" if sys.byteorder == "little" else b"\2") + b"\1"
 _CONTENT = (
     struct.pack("=16sHHI40x", _IDENTITY, 0, 0, 1)
@@ -24,36 +21,35 @@ _CONTENT = (
 )
 
 
-class Placeholders:
-    """Each is a hard link to one file, and so is never found half written."""
-
-    def __init__(self, holder: Holder) -> None:
-        self._holder = holder
-
-    def put(self, directory: int, name: str) -> bool:
-        """False if the file system will not have one."""
+def put_placeholder(holder: Holder, directory: int, name: str) -> bool:
+    """It gets its name once it is whole. False if the file system will not have it."""
+    for _ in range(_TRIES):
         try:
-            original = self._original
-            with suppress(OSError):
-                if os.readlink(name, dir_fd=directory).startswith(f"{HOLDER}/"):
-                    os.unlink(name, dir_fd=directory)
-            with suppress(FileExistsError):
-                os.link(fd_path(original), name, dst_dir_fd=directory, follow_symlinks=True)
-        except OSError:
-            return False
+            _write_and_link(holder, directory, name)
+        except FileNotFoundError:
+            continue  # A start that shares the root has swept the draft away.
+        except OSError as error:
+            return isinstance(error, FileExistsError)
         return True
+    return False
 
-    @cached_property
-    def _original(self) -> int:
-        directory = self._holder.underneath
-        with suppress(FileExistsError):
-            make_mount_point(directory, _NAME)
-            self._holder.root.adopt(directory, _NAME)
-        entry = open_entry(directory, _NAME)
-        if not stat.S_ISREG((found := os.fstat(entry)).st_mode):
-            raise OSError(errno.EEXIST, "the image has something else here")
-        if found.st_size != len(_CONTENT):
-            # Starts that share a root write the same bytes.
-            with open(os.open(fd_path(entry), os.O_WRONLY | os.O_NONBLOCK), "wb") as file:
-                file.write(_CONTENT)
-        return entry
+
+def sweep_drafts(holder: Holder) -> None:
+    """A start that was killed may have left one."""
+    with suppress(OSError):
+        for name in os.listdir(fd_path(holder.underneath)):
+            if name.endswith(_DRAFT):
+                remove(name, holder.underneath)
+
+
+def _write_and_link(holder: Holder, directory: int, name: str) -> None:
+    draft, below = os.urandom(6).hex() + _DRAFT, holder.underneath
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=below)
+    try:
+        with open(fd, "wb", closefd=False) as file:
+            file.write(_CONTENT)
+        holder.root.adopt(below, draft)
+        os.link(fd_path(fd), name, dst_dir_fd=directory, follow_symlinks=True)
+    finally:
+        os.close(fd)
+        remove(draft, below)

@@ -143,6 +143,11 @@ def open_entry(directory: int, name: str) -> int:
     return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
 
 
+def remove(name: str, directory: int) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=directory)
+
+
 def fd_path(fd: int) -> str:
     return f"/proc/self/fd/{fd}"
 

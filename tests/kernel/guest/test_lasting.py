@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.machine import PROGRAM
 from tests.support.oci import PROBE, refusal, rows
 from tests.support.tools import TOOLS
 
@@ -40,6 +41,21 @@ def test_grant_survives_a_daemon_reload(machine, pair, runtime, wrapper):
     look(bundle.exec, *pair)
 
     run("systemctl", "daemon-reload")
+
+    look(bundle.exec, *pair)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_grant_survives_the_update_that_podman_sends(machine, pair, runtime):
+    """The calls are those that the script in front of podman's runtime makes."""
+    bundle = container(machine, runtime, RDMA_VISIBLE_DEVICES=pair[0].bdf)
+    program, *options = bundle.runtime
+    bundle.runtime[:0] = ["env", "DEVHOOK_NOTES=/run/devhook/notes"]
+    bundle.start()
+    resources = '{"devices": [{"allow": false, "access": "rwm"}], "pids": {"limit": 77}}'
+    update = ["update", f"--resources={machine.write('/run/resources.json', resources)}", bundle.name]
+
+    machine.run(f"{PROGRAM}-runtime", f"--devhook-runtime={program}", *options, *update, check=True)
 
     look(bundle.exec, *pair)
 

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from tests.support.crashes import crashes
+
 from .model import Expectation
 from .probe import read_sight
 
 WHOLE, REFUSED = "whole", "rightly refused"
-PARTIAL, FALSE_REFUSAL, TRACEBACK, HOST_CHANGED = "partial", "false refusal", "traceback", "host changed"
-FAILURES = (PARTIAL, FALSE_REFUSAL, TRACEBACK, HOST_CHANGED)
+PARTIAL, FALSE_REFUSAL, CRASH, HOST_CHANGED = "partial", "false refusal", "crash", "host changed"
+FAILURES = (PARTIAL, FALSE_REFUSAL, CRASH, HOST_CHANGED)
 
 
 @dataclass
@@ -18,15 +20,17 @@ class Outcome:
     # Whether the case's departing device did leave while devhook was at work.
     departed: bool = False
     host_changes: tuple = ()
+    # What reached the host's logger, which hears what a runtime discards.
+    log: str = ""
 
 
 def judge(case, outcome):
     """The verdict and the reasons for it. Any start that runs with other than its due is partial."""
     expected, sight = Expectation(case, outcome.departed), read_sight(outcome.stdout)
+    if signs := crashes("\n".join((outcome.stdout, outcome.stderr, outcome.log))):
+        return CRASH, signs
     if outcome.host_changes:
         return HOST_CHANGED, list(outcome.host_changes)
-    if "Traceback" in outcome.stdout + outcome.stderr:
-        return TRACEBACK, []
     if sight.started:
         flaws = [f"it started, though {cause.why}" for cause in expected.must_refuse]
         flaws = flaws or [*node_flaws(case, expected, sight), *sysfs_flaws(case, expected, sight)]

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.enroot import Enroot
 from tests.support.machine import SYSTEM_PATH, USER, SimulatedMachine
 from tests.support.oci import Bundle
-from tests.support.syscalls import CLONE_NEWNS, checked, libc
+from tests.support.syscalls import CLONE_NEWNS, checked, libc, unshare
 
 from .hosts import Directory, File, Link
 from .judge import Outcome
@@ -19,12 +19,15 @@ from .mishaps import Mishaps
 from .probe import SCRIPT
 
 PATIENCE_SECONDS = 60
+CLONE_FS = 0x200
 WATCHED = ("/dev", "/sys/class", "/sys/bus", "/sys/devices", "/proc/driver")
 # The docs allow links in /dev/char. The others are not simulated.
 UNWATCHED = ("/dev/char", "/dev/pts", "/sys/devices/system")
 
 
 def enter_namespace(file):
+    # A thread that shares its root with another, such as the machine's logger, cannot move.
+    unshare(CLONE_FS)
     checked(libc.setns(file.fileno(), CLONE_NEWNS), "setns")
 
 
@@ -33,6 +36,8 @@ def rig_for(host, cgroup_version, library):
     with contextlib.ExitStack() as stack:
         machine = SimulatedMachine(host.simulated, cgroup_version)
         stack.callback(machine.close)
+        # The judge looks for crashes, and so can say which start had one.
+        machine.may_crash = True
         outside = stack.enter_context(open("/proc/self/ns/mnt"))
         stack.callback(os.chdir, os.getcwd())
         with open(f"/proc/{machine.holder.pid}/ns/mnt") as inside:
@@ -112,6 +117,7 @@ class Rig:
         before = host_state()
         with self.mishaps.ordered(case.failing_listing, case.departure):
             outcome = self.run(command, case.departure)
+        outcome.log = self.machine.syslog.take()
         self.lay_out(case.tree)
         after = host_state()
         outcome.host_changes = (

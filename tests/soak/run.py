@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 
 from .cases import STARTS_PER_HOST, Case, host_for
-from .judge import FAILURES, HOST_CHANGED, REFUSED, WHOLE, judge
+from .judge import FAILURES, REFUSED, WHOLE, judge
 from .mishaps import compile_library
 from .rig import rig_for
 
@@ -49,7 +49,7 @@ def run_on_one_host(seed, numbers, library):
                 verdict, reasons = judge(case, outcome)
                 story = story_of(seed, number, version, case, outcome, verdict, reasons)
                 results.append(Result(case.route, version, verdict, outcome.departed, story))
-                if verdict == HOST_CHANGED:
+                if outcome.host_changes:
                     break
     return results
 

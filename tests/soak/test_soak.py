@@ -7,7 +7,7 @@ import pytest
 from tests.support.tools import need, need_root
 
 from .cases import STARTS_PER_HOST, Case, host_for
-from .judge import FAILURES, FALSE_REFUSAL, HOST_CHANGED, PARTIAL, REFUSED, TRACEBACK, WHOLE, Outcome, judge
+from .judge import CRASH, FAILURES, FALSE_REFUSAL, HOST_CHANGED, PARTIAL, REFUSED, WHOLE, Outcome, judge
 from .model import Expectation
 from .run import Tally, soak
 
@@ -56,7 +56,7 @@ def probe_output(case, expected):
         (lambda whole: Outcome(0, whole.replace("character special", "regular", 1), ""), PARTIAL),
         (lambda whole: Outcome(0, whole + "open /dev/infiniband/uverbs77 \n", ""), PARTIAL),
         (lambda whole: Outcome(1, "", REFUSAL), FALSE_REFUSAL),
-        (lambda whole: Outcome(0, whole, "Traceback (most recent call last):"), TRACEBACK),
+        (lambda whole: Outcome(0, whole, "Traceback (most recent call last):"), CRASH),
         (lambda whole: Outcome(0, whole, "", host_changes=("gained /dev/x",)), HOST_CHANGED),
     ],
     ids=["whole", "missing", "denied", "a-file", "extra", "refused", "traceback", "host-changed"],

@@ -8,7 +8,8 @@ import sys
 import time
 
 from .judge import FAILURES
-from .run import WORKERS, Tally, soak
+from .run import WORKERS, soak
+from .tally import Tally
 
 
 def main():

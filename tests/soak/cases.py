@@ -5,13 +5,16 @@ import random
 
 from tests.support.machine import USER
 
-from .families import FAMILIES
+from .devices import with_instances
+from .families import FAMILIES, is_only_read
 from .faults import add_random_faults
 from .hosts import RandomHost
-from .requests import random_selections
+from .pods import ALLOW_NAMESPACES, allocate, random_pod
+from .requests import CDI, VARIABLE, random_cdi_selections, random_defaults, random_selections
+from .steps import random_step
 
 STARTS_PER_HOST = 25
-ROUTES = ("runc", "crun", "wrapper", "enroot")
+ROUTES = {"runc": 4, "crun": 4, "wrapper": 4, "cdi": 3, "enroot": 6}
 
 
 def host_for(seed, number):
@@ -26,25 +29,29 @@ class Case:
         self.faults, self.failing_listing, self.departure = [], None, None
         add_random_faults(rng, self)
         self.choose_policy(rng)
-        self.selections, self.env = random_selections(rng, FAMILIES, self.devices), {}
-        for selection in self.selections:
-            self.env[selection.variable] = rng.choice(",,, ").join(selection.words)
-            self.env |= selection.family.random_variables(rng)
+        self.choose_request(rng)
+        if self.pod:
+            allocate(rng, self)
 
     def choose_route(self, rng, crun_works):
-        self.route = rng.choice([route for route in ROUTES if crun_works or route != "crun"])
+        routes = {route: weight for route, weight in ROUTES.items() if crun_works or route != "crun"}
+        (self.route,) = rng.choices(list(routes), routes.values())
         self.runtime = self.route
-        if self.route == "wrapper":
+        if self.route in ("wrapper", "cdi"):
             self.runtime = rng.choice(("runc", "crun")) if crun_works else "runc"
         enroot = self.route == "enroot"
         self.uid = USER if enroot or rng.random() < 0.15 else 0
+        self.pod = random_pod(rng) if self.route not in ("enroot", "cdi") and rng.random() < 0.3 else None
+        self.step = random_step(rng, self.host) if enroot and rng.random() < 0.6 else None
+        self.outside = self.step.outside() if self.step else []
         self.shares_dev = enroot and rng.random() < 0.5
-        self.remap_root = enroot and rng.random() < 0.5
+        self.remap_root = enroot and not self.step and rng.random() < 0.5
 
     def choose_policy(self, rng):
-        self.deny = []
+        self.enforce, self.deny = rng.random() < 0.85, []
         if rng.random() < 0.25:
-            self.deny = [rng.choice(rng.choice(self.devices).selectors) for _ in range(rng.choice((1, 1, 2)))]
+            for device in rng.choices(with_instances(self.devices), k=rng.choice((1, 1, 2))):
+                self.deny.append(rng.choice(device.selectors))
         self.policy = {family.name: family.random_settings(rng) for family in FAMILIES}
         self.policy["expect"] = {
             key: max(0, family.found(variable, self.host.of(family)) + rng.choice((-1, 0, 0, 1)))
@@ -52,23 +59,59 @@ class Case:
             for variable, key in family.variables
             if key and rng.random() < 0.15
         }
+        if self.pod and self.pod.hides_sysfs:
+            self.policy["kubernetes"] = {"hide_sysfs": True}
+        self.defaults = random_defaults(rng, self) if rng.random() < 0.2 else []
+        self.policy["defaults"] = {default.variable: ",".join(default.words) for default in self.defaults}
+
+    def choose_request(self, rng):
+        sets_nothing = (self.defaults or self.pod) and rng.random() < 0.25
+        self.selections, self.env = [] if sets_nothing else random_selections(rng, self), {}
+        if self.route == "cdi":
+            by_variable = [selection for selection in self.selections if not selection.family.has_cdi_kind]
+            self.selections = by_variable + random_cdi_selections(rng, self.host)
+        for selection in self.selections:
+            if selection.source == VARIABLE:
+                self.env[selection.variable] = rng.choice(",,, ").join(selection.words)
+                self.env |= selection.family.random_variables(rng)
+        # The adapters that the job's own libraries are told to use.
+        self.preferred = []
+        for family in (selection.family for selection in self.selections if selection.auto):
+            if (own := self.host.of(family)) and rng.random() < 0.25:
+                self.preferred += (preferred := rng.sample(own, rng.randint(1, len(own))))
+                self.env |= family.variables_preferring(preferred)
+        # CDI's own hooks need no other.
+        self.has_hook = self.route != "cdi" or bool(self.env or self.defaults) or rng.random() < 0.5
 
     def policy_text(self):
         lines = [f"deny = {json.dumps(self.deny)}"] if self.deny else []
+        lines += ["enforce = false"] * (not self.enforce)
+        if self.pod and self.pod.policy_has_list:
+            lines.append(f"allow_namespaces = {json.dumps(ALLOW_NAMESPACES)}")
         for table, settings in self.policy.items():
             lines += [f"[{table}]"] * bool(settings)
             lines += [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
         return "".join(f"{line}\n" for line in lines)
 
+    def devices_of(self, family):
+        return [device for device in self.devices if device.family is family]
+
     def can_open(self, node):
-        return self.uid == 0 or self.host.tree[node].mode & 0o006 == 0o006
+        wanted = 0o004 if is_only_read(node) else 0o006
+        return self.uid == 0 or self.host.tree[node].mode & wanted == wanted
 
     def describe(self):
         flags = [flag for flag in ("shares_dev", "remap_root") if getattr(self, flag)]
+        flags += ["no hook but CDI's"] * (not self.has_hook)
+        asked = [f"{name}={value!r}" for name, value in self.env.items()]
+        by_cdi = (selection for selection in self.selections if selection.source == CDI)
+        asked += [f"--device devhook.io/{each.family.name}={word}" for each in by_cdi for word in each.words]
         return [
             f"route: {self.route} ({', '.join([self.runtime, f'uid {self.uid}', *flags])})",
-            f"host: {self.host.devices}",
+            *([f"pod: {self.pod}"] if self.pod else []),
+            *([f"step: {self.step}"] if self.step else []),
+            f"host: {with_instances(self.host.devices)}",
             *(f"fault: {fault}" for fault in self.faults),
             f"policy: {'; '.join(self.policy_text().splitlines())}",
-            f"request: {' '.join(f'{name}={value!r}' for name, value in self.env.items())}",
+            f"request: {' '.join(asked)}",
         ]

@@ -3,50 +3,15 @@
 A family adds random devices to a host, and says which of them a variable counts and what makes each whole.
 """
 
-from dataclasses import dataclass, field
+from .devices import Device, Needs, Place, Port, nodes_of, random_place
 
 PCI_LISTING = "/sys/bus/pci/devices"
+CAPABILITY_NODES = "/dev/nvidia-caps/"
 MDEV_UUID = "8d1a4c7{:x}-52e9-4b6f-a3d8-1c7e90f2b645"
 
 
-@dataclass(eq=False)
-class Device:
-    family: "Family"
-    kind: str
-    name: str
-    bdf: str = ""
-    # Its PCI function's directory, if the function is its own.
-    function: str = ""
-    nodes: list = field(default_factory=list)
-    # Selectors other than the name and the BDF, each with the file or directory that tells of it.
-    aliases: dict = field(default_factory=dict)
-    # The directories that its driver makes, each with the node that comes from it, if one does.
-    entries: dict = field(default_factory=dict)
-    files: list = field(default_factory=list)
-    listings: list = field(default_factory=list)
-    driverless: bool = False
-    # Nodes that come with it, and that it is whole without.
-    extras: list = field(default_factory=list)
-
-    def __repr__(self):
-        return f"{self.name} ({', '.join(filter(None, (self.kind, self.bdf)))})"
-
-    @property
-    def selectors(self):
-        return [word for word in (self.name, self.bdf, *self.aliases) if word]
-
-
-@dataclass
-class Needs:
-    """The nodes that a grant has."""
-
-    required: set = field(default_factory=set)
-    # Given or not, as devhook sees fit.
-    optional: set = field(default_factory=set)
-    # Left out for their mode, which only a sound node can tell.
-    closed: set = field(default_factory=set)
-    # Why a refusal is allowed, where the docs leave it open.
-    doubts: list = field(default_factory=list)
+def is_only_read(node):
+    return node.startswith(CAPABILITY_NODES)
 
 
 class Family:
@@ -67,6 +32,15 @@ class Family:
     yields_to_shared_dev = False
     # Whether a device whose files cannot be read leaves the indices after it in doubt.
     counts_by_reading = False
+    # Whether its indices pass over the devices that the job's cgroup denies.
+    counts_within_job = False
+    # Its name in gres.conf.
+    resource = None
+    has_cdi_kind = True
+    # Whether devhook gives its devices to a pod that may take some.
+    given_in_pods = True
+    # `auto` gives the adapters that are near the GPUs.
+    is_gpu = takes_auto = False
 
     def counted(self, variable, devices):
         """In the order of the variable's indices."""
@@ -97,6 +71,7 @@ class Rdma(Family):
     class_directory = "/sys/class/infiniband"
     listings = (class_directory, "/sys/class/infiniband_verbs", "/sys/class/infiniband_mad", PCI_LISTING)
     driverless_id = ("15b3:101b", "0x020700")
+    resource, takes_auto = "nic", True
 
     def add_devices(self, rng, host, free_bdfs):
         kinds = rng.choices(("mlx5", "mlx4", "roce", "efa", "rxe"), (8, 3, 3, 2, 1), k=rng.randint(0, 6))
@@ -109,17 +84,19 @@ class Rdma(Family):
     def add(self, rng, host, kind, bdf, number):
         earlier = set(host.files)
         name, ports = f"{kind}_{number}", rng.choice((1, 1, 2))
+        place = random_place(rng)
         if kind == "rxe":
-            bdf = ""
+            bdf, place = "", Place()
             host.rdma_device("/sys/devices/virtual", name, link_layer="Ethernet", management=("umad",))
         elif kind == "efa":
-            function = host.function(bdf, "1d0f:efa0", "0x020000", "efa")
+            function = host.function(bdf, "1d0f:efa0", "0x020000", "efa", **vars(place))
             host.rdma_device(function, name, link_layer="Unknown", management=())
         elif kind == "roce":
-            name = host.mellanox(bdf, ports, "Ethernet", management=("umad",))
+            name = host.mellanox(bdf, ports, "Ethernet", management=("umad",), **vars(place))
         else:
-            name = host.mellanox(bdf, ports, driver=f"{kind}_core", numa=rng.randint(0, 1))
-        device = Device(self, kind, name, bdf, host.functions.get(bdf, ""))
+            name = host.mellanox(bdf, ports, driver=f"{kind}_core", **vars(place))
+        device = Device(self, kind, name, bdf, host.functions.get(bdf, ""), place=place)
+        gbps = rng.choice((100, 200, 200))
         for path in sorted(set(host.files) - earlier):
             directory, _, file = path.rpartition("/")
             parent, _, entry = directory.rpartition("/")
@@ -129,11 +106,16 @@ class Rdma(Family):
             elif file == "node_guid":
                 device.entries[directory] = None
                 device.listings.append(f"{directory}/ports")
+            elif file == "link_layer":
+                port = Port(host.files[path].strip(), rng.random() < 0.85, gbps)
+                host.write(directory, state="4: ACTIVE" if port.active else "1: DOWN", rate=f"{gbps} Gb/sec")
+                device.ports.append(port)
             elif file == "operstate":
                 device.aliases[entry] = parent
                 device.listings.append(parent)
             if file in ("dev", "ibdev", "port", "state", "link_layer") and entry != "rdma_cm":
                 device.files.append(path)
+        device.nodes.sort(key=lambda node: "uverbs" not in node)
         return device
 
     def counted(self, variable, devices):
@@ -146,6 +128,9 @@ class Rdma(Family):
         levels = ("auto", "never", "required")
         return {role: rng.choices(levels, (3, 3, 1))[0] for role in ("umad", "issm") if rng.random() < 0.3}
 
+    def variables_preferring(self, devices):
+        return {"NCCL_IB_HCA": "=" + ",".join(device.name for device in devices)}
+
     def needs(self, devices, case):
         needs = Needs()
         for device in devices:
@@ -156,7 +141,10 @@ class Rdma(Family):
                 nodes = [node for node in device.nodes if role in node]
                 if level == "required" and not nodes:
                     needs.doubts.append(f"policy requires {role}, and the kernel has none for {device}")
-                for node in nodes if level != "never" else ():
+                if level == "never":
+                    needs.barred.update(nodes)
+                    continue
+                for node in nodes:
                     (needs.required if level == "required" or case.can_open(node) else needs.closed).add(node)
         return needs
 
@@ -164,23 +152,39 @@ class Rdma(Family):
 class Nvidia(Family):
     name = "nvidia"
     variables = (("NVIDIA_VISIBLE_DEVICES", "nvidia"),)
-    node_patterns = ("/dev/nvidia*", "/dev/dri/*")
+    node_patterns = ("/dev/nvidia*", f"{CAPABILITY_NODES}*", "/dev/dri/*")
     shared_nodes = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
     shared_files = ("/sys/module/nvidia/version",)
     listings = ("/proc/driver/nvidia/gpus", PCI_LISTING)
     driverless_id = ("10de:1eb8", "0x030200")
+    resource, is_gpu, counts_within_job = "gpu", True, True
+    has_cdi_kind = given_in_pods = False
 
     def add_devices(self, rng, host, free_bdfs):
         count = rng.choice((0, 1, 2, 3, 4))
         if count:
             host.nvidia_driver()
         # A GPU's minor need not follow its place on the bus.
-        return [self.add(host, free_bdfs.pop(), minor) for minor in rng.sample(range(count), count)]
+        gpus = [self.add(host, free_bdfs.pop(), minor, random_place(rng)) for minor in range(count)]
+        for minor in rng.sample(range(count), rng.randint(1, count)) if count and rng.random() < 0.35 else ():
+            for gi in sorted(rng.sample(range(1, 7), rng.randint(1, 3))):
+                self.add_instance(host, gpus[minor], minor, gi)
+        # NVML counts in PCI order.
+        host.nvml.sort(key=lambda gpu: gpu["bdf"])
+        return gpus
 
-    def add(self, host, bdf, minor):
-        uuid, directory = host.gpu(bdf, minor=minor), f"/proc/driver/nvidia/gpus/{bdf}"
+    def add_instance(self, host, gpu, minor, gi):
+        nodes, files = set(host.nodes), set(host.files)
+        instance = Device(self, "mig", host.mig(minor, gi), place=gpu.place, parent=gpu)
+        instance.nodes = [*sorted(host.nodes.keys() - nodes), *gpu.nodes]
+        instance.aliases = {f"MIG-{gpu.name}/{gi}/0": gpu.files[0]}
+        gpu.files += sorted(host.files.keys() - files)
+        gpu.instances.append(instance)
+
+    def add(self, host, bdf, minor, place):
+        uuid, directory = host.gpu(bdf, minor=minor, **vars(place)), f"/proc/driver/nvidia/gpus/{bdf}"
         information = f"{directory}/information"
-        device = Device(self, "gpu", uuid, bdf, host.functions[bdf], [f"/dev/nvidia{minor}"])
+        device = Device(self, "gpu", uuid, bdf, host.functions[bdf], [f"/dev/nvidia{minor}"], place=place)
         device.aliases, device.files = {uuid: information}, [information]
         device.entries = {directory: None, f"{device.function}/drm": None}
         return device
@@ -189,18 +193,19 @@ class Nvidia(Family):
         return {"libraries": False} if rng.random() < 0.3 else {}
 
     def random_variables(self, rng):
-        # The default differs from route to route.
-        return {"NVIDIA_DRIVER_CAPABILITIES": rng.choice(("utility", "compute,utility"))}
+        capabilities = rng.choice(("utility", "compute,utility", None))
+        return {"NVIDIA_DRIVER_CAPABILITIES": capabilities} if capabilities else {}
 
     def needs(self, devices, case):
-        compute = "compute" in case.env["NVIDIA_DRIVER_CAPABILITIES"]
+        default = "utility" if case.route == "enroot" else "compute,utility"
+        compute = "compute" in case.env.get("NVIDIA_DRIVER_CAPABILITIES", default)
         control = set(self.shared_nodes if compute else self.shared_nodes[:1])
         if not case.host.of(self):
             return Needs()
-        if not devices and any(s.family is self and s.everything for s in case.selections):
-            # The control nodes are promised for `none`, but not for an `all` that leaves no GPU.
+        if not devices and not any(s.family is self and s.none for s in case.selections):
+            # The control nodes are promised only where the container's own variable says `none`.
             return Needs(optional=control)
-        return Needs(control | {node for device in devices for node in device.nodes})
+        return Needs(control | nodes_of(devices))
 
 
 class Vfio(Family):
@@ -239,21 +244,22 @@ class Amd(Family):
     topology = "/sys/devices/virtual/kfd/kfd/topology/nodes"
     listings = (topology, "/sys/bus/pci/drivers/amdgpu", "/sys/class/drm", PCI_LISTING)
     driverless_id = ("1002:74a1", "0x120000")
-    lenient = yields_to_shared_dev = counts_by_reading = True
+    lenient = yields_to_shared_dev = counts_by_reading = is_gpu = True
+    given_in_pods = False
 
     def add_devices(self, rng, host, free_bdfs):
         shapes = rng.choices(((1, 1), (1, 3), (2, 4)), (3, 1, 1), k=rng.choice((0, 0, 1, 2, 3)))
-        return [device for shape in shapes for device in self.add(host, free_bdfs.pop(), *shape)]
+        return [gpu for shape in shapes for gpu in self.add(host, free_bdfs.pop(), random_place(rng), *shape)]
 
-    def add(self, host, bdf, partitions, slots):
-        for name in host.amd_gpu(bdf, partitions, slots):
+    def add(self, host, bdf, place, partitions, slots):
+        for name in host.amd_gpu(bdf, partitions, slots, **vars(place)):
             entry = next(path for path in host.files if path.endswith(f"/{name}/dev")).removesuffix("/dev")
             drm, line = entry.rpartition("/")[0], f"drm_render_minor {name.removeprefix('renderD')}\n"
             properties = next(path for path, text in host.files.items() if line in text)
             serial = host.files[f"{host.functions[bdf]}/unique_id"].strip()
             # Partitions share their function, so a fault in that would not be one device's.
             function = host.functions[bdf] if partitions == 1 else ""
-            device = Device(self, "amd", name, bdf, function, [f"/dev/dri/{name}"])
+            device = Device(self, "amd", name, bdf, function, [f"/dev/dri/{name}"], place=place)
             cards = (path for path in host.files if path.startswith(f"{drm}/card") and path.endswith("/dev"))
             device.extras = [f"/dev/dri/{path.split('/')[-2]}" for path in cards]
             device.aliases = dict.fromkeys((f"0x{serial}", serial.upper(), f"GPU-{serial}"), properties)
@@ -283,14 +289,16 @@ class Cxi(Family):
     node_patterns = ("/dev/cxi*",)
     listings = ("/sys/class/cxi", "/sys/class/cxi_user", PCI_LISTING)
     driverless_id = ("17db:0501", "0x020000")
-    lenient = True
+    lenient = takes_auto = True
 
     def add_devices(self, rng, host, free_bdfs):
-        return [self.add(host, free_bdfs.pop()) for _ in range(rng.choice((0, 0, 1, 2, 4)))]
+        return [self.add(rng, host, free_bdfs.pop()) for _ in range(rng.choice((0, 0, 1, 2, 4)))]
 
-    def add(self, host, bdf):
-        name, function = host.cassini(bdf), host.functions[bdf]
-        device = Device(self, "cxi", name, bdf, function, [f"/dev/{name}"])
+    def add(self, rng, host, bdf):
+        place, port = random_place(rng), Port("Slingshot", rng.random() < 0.85, 200)
+        name, function = host.cassini(bdf, **vars(place)), host.functions[bdf]
+        host.write(f"{function}/properties", link=int(port.active))
+        device = Device(self, "cxi", name, bdf, function, [f"/dev/{name}"], place=place, ports=[port])
         device.aliases, device.listings = {name.replace("cxi", "hsn"): f"{function}/net"}, [f"{function}/net"]
         device.entries = {f"{function}/cxi_user/{name}": device.nodes[0], f"{function}/cxi": None}
         device.files = [f"{function}/cxi_user/{name}/dev", f"{function}/properties/link"]
@@ -299,8 +307,12 @@ class Cxi(Family):
     def counted(self, variable, devices):
         return sorted(devices, key=lambda device: device.name)
 
+    def variables_preferring(self, devices):
+        return {"FI_CXI_DEVICE_NAME": ",".join(device.name for device in devices)}
+
     def needs(self, devices, case):
-        return Needs({node for device in devices for node in device.nodes})
+        return Needs(nodes_of(devices))
 
 
-FAMILIES = (Rdma(), Nvidia(), Vfio(), Amd(), Cxi())
+RDMA, NVIDIA = Rdma(), Nvidia()
+FAMILIES = (RDMA, NVIDIA, Vfio(), Amd(), Cxi())

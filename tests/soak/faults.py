@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from devhook.samples.builder import SimulatedHost
 
-from .families import Device
+from .devices import Device, Place, nodes_of
 from .hosts import File, Link, Node, links_into, remove, tree_of
 
 UNUSED_MAJOR = 499
@@ -64,13 +64,14 @@ def unlink_driver(tree, device):
 
 
 def spoil_node(rng, case, device):
-    path = rng.choice([*device.nodes * 2, rng.choice(device.family.shared_nodes or device.nodes)])
+    own = sorted(nodes_of([device, *device.instances]))
+    path = rng.choice([*own * 2, rng.choice(device.family.shared_nodes or own)])
     sound, how = case.host.tree[path], rng.choice(("missing", "stale", "stale", "a file"))
     if how == "missing":
         case.tree.pop(path, None)
     elif how == "a file":
         case.tree[path] = File("")
-    elif path in device.nodes and rng.random() < 0.5:
+    elif path in own and rng.random() < 0.5:
         case.tree[path] = Node(sound.major, sound.minor ^ 1, sound.mode)
     else:
         case.tree[path] = Node(UNUSED_MAJOR, sound.minor, sound.mode)
@@ -84,7 +85,9 @@ def add_driverless_function(rng, case, device):
     bdf, spare = case.host.free_bdfs[0] if family.class_directory else LAST_BDF, SimulatedHost()
     function = spare.function(bdf, *family.driverless_id, "")
     case.tree |= tree_of(spare)
-    case.devices.append(Device(family, "driverless", bdf, bdf, function, driverless=True))
+    case.devices.append(
+        Device(family, "driverless", bdf, bdf, function, driverless=True, place=Place(numa=0))
+    )
     return NoDriver(case.devices[-1])
 
 

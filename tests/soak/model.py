@@ -1,173 +1,91 @@
 """What a start must come to, by the docs. It imports nothing of devhook's."""
 
-import os
-from dataclasses import dataclass
-
+from .devices import with_instances
 from .families import FAMILIES
-from .faults import BadNode, DanglingLink, Departure, NoDriver, Unreadable
-
-
-@dataclass
-class Cause:
-    """A reason to refuse, and what a refusal for that reason has in it."""
-
-    why: str
-    words: tuple = ()
-
-
-def naming_node(why, path):
-    return Cause(why, (os.path.basename(path),))
+from .shares import Share
+from .standing import INJECTS, VERIFIES
+from .weighing import weigh
 
 
 class Expectation:
     def __init__(self, case, departed):
-        self.case = case
-        self.selections = [selection for selection in case.selections if not selection.void]
-        self.families = [f for f in FAMILIES if any(selection.family is f for selection in self.selections)]
-        self.must_refuse, self.may_refuse = [], []
-        self.granted, self.nodes, self.optional_nodes, self.closed_nodes = [], set(), set(), set()
-        for selection in self.selections:
-            self.select(selection)
-        for family in self.families:
-            self.add_nodes(family)
-        weighers = {
-            BadNode: self.weigh_bad_node,
-            NoDriver: self.weigh_no_driver,
-            DanglingLink: self.weigh_dangling_link,
-            Unreadable: self.weigh_unreadable,
-            Departure: self.weigh_departure,
-        }
-        for fault in case.faults:
-            if departed or fault is not case.departure:
-                weighers[type(fault)](fault)
+        self.case, self.shares, gpus = case, [], []
+        # The GPUs come first, since `auto` follows them.
+        for family in sorted(FAMILIES, key=lambda family: not family.is_gpu):
+            share = Share(case, family, gpus)
+            for fault in case.faults:
+                if departed or fault is not case.departure:
+                    weigh(share, fault)
+            if family.is_gpu:
+                gpus = None if gpus is None or share.gpus() is None else gpus + share.gpus()
+            self.shares.append(share)
+        asked = [share for share in self.shares if not share.by_default]
+        # With `enforce = false`, these are what it must or may say that it would have refused for.
+        self.must_refuse = [cause for share in asked for cause in share.must]
+        self.may_refuse = [cause for share in asked for cause in share.may]
+        self.granted = [device for share in self.shares for device in share.granted]
 
-    def denied(self, device):
-        return any(word in self.case.deny for word in device.selectors)
+    def dues(self, warnings):
+        return [Due(share, warnings) for share in self.shares]
 
-    def is_beside_the_point(self, family):
-        has_hardware = any(device.family is family for device in self.case.devices)
-        return family.lenient and not (has_hardware or self.case.policy["expect"].get(family.name))
+    def is_planned_for_one_task(self):
+        step = self.case.step
+        served = (share.family.resource for share in self.shares if share.granted)
+        return bool(step) and any(name in step.resources and not step.is_known(name) for name in served)
 
-    def only_warns(self, selection):
-        family = selection.family
-        has_one = self.case.shares_dev and self.case.host.of(family)
-        return selection.unknown and family.yields_to_shared_dev and bool(has_one)
 
-    def select(self, selection):
-        if self.is_beside_the_point(selection.family):
-            return
-        if self.only_warns(selection):
-            if self.case.faults:
-                self.may_refuse.append(Cause("a selector is unknown, and a fault may leave it no device"))
-            return
-        if selection.unknown:
-            self.must_refuse.append(Cause("a selector is unknown"))
-        self.must_refuse += [
-            Cause(f"{device} is denied") for device in selection.named if self.denied(device)
-        ]
-        wanted = selection.counted if selection.everything else selection.named
-        self.granted += [d for d in wanted if not self.denied(d) and d not in selection.excluded]
-        if not selection.everything:
-            return
-        family = selection.family
-        for variable, key in family.variables:
-            present = self.case.host.of(family)
-            expected = self.case.policy["expect"].get(key, 0)
-            half_gone = [f.device for f in self.case.faults if isinstance(f, NoDriver | DanglingLink)]
-            cause = Cause(f"expect.{key} is not met")
-            if family.found(variable, present) < expected and variable == selection.variable:
-                self.must_refuse.append(cause)
-            elif family.found(variable, [device for device in present if device not in half_gone]) < expected:
-                self.may_refuse.append(cause)
+class Due:
+    """What a container that started with these warnings has of one family."""
 
-    def add_nodes(self, family):
-        needs = family.needs([device for device in self.granted if device.family is family], self.case)
-        self.nodes |= needs.required
-        self.optional_nodes |= needs.optional
-        self.closed_nodes |= needs.closed
-        self.may_refuse += map(Cause, needs.doubts)
-        for node in sorted(needs.required):
-            if not self.case.can_open(node):
-                self.must_refuse.append(naming_node(f"{node} is closed to the user", node))
+    def __init__(self, share, warnings):
+        self.share, self.case, self.family = share, share.case, share.family
+        said = [cause for cause in share.may if cause.is_named_in(warnings)]
+        causes = [] if share.refuses else share.must + said
+        self.is_blind = any(cause.blinds for cause in causes)
+        lost = [device for cause in causes for device in cause.lost_devices]
+        self.devices = [] if self.is_blind else [device for device in share.granted if device not in lost]
+        self.nodes = set(share.needs.required)
+        if share.standing == VERIFIES:
+            self.nodes &= share.given
+        elif causes:
+            self.nodes = share.needs_if_given(self.devices).required - {cause.lost_node for cause in causes}
+        self.possible = [*share.granted, *share.undecided]
+        if self.is_blind:
+            # Indices may then count other devices. A limit still holds.
+            self.possible = list(filter(share.is_on_offer, with_instances(self.case.host.of(self.family))))
+        needs = share.needs_if_given(self.possible)
+        self.tolerated = share.given.copy()
+        if share.standing == INJECTS:
+            self.tolerated |= share.needs.required | share.needs.optional | needs.required | needs.optional
+            self.tolerated.update(self.family.shared_nodes if causes else ())
 
-    def weigh_bad_node(self, fault):
-        cause = naming_node(f"{fault.path} is {fault.how}", fault.path)
-        if fault.path in self.nodes:
-            self.must_refuse.append(cause)
-        elif fault.path in self.optional_nodes | self.closed_nodes:
-            self.may_refuse.append(cause)
-
-    def weigh_no_driver(self, fault):
-        if fault.device in self.granted:
-            self.must_refuse.append(Cause(f"{fault.device} has no driver"))
-
-    def weigh_dangling_link(self, fault):
-        if fault.device in self.granted:
-            node = fault.device.entries[fault.target]
-            needed = node is None or node in self.nodes
-            (self.must_refuse if needed else self.may_refuse).append(Cause(f"{fault.target} has gone"))
-
-    def weigh_departure(self, fault):
-        if fault.device in self.granted:
-            self.must_refuse.append(Cause(f"{fault.device} left during the start"))
-
-    def weigh_unreadable(self, fault):
-        """Never a must: the probe shows whether devhook found the whole set some other way."""
-        if self.may_depend_on(fault):
-            words = ("/".join(fault.path.split("/")[-2:]), os.strerror(fault.error))
-            self.may_refuse.append(Cause(f"{fault.path} cannot be read", words))
-
-    def may_depend_on(self, fault):
-        device = fault.device
-        if device is None:
-            return any(fault.path in (*family.listings, *family.shared_files) for family in self.families)
-        if device in self.granted:
-            return True
-        if fault.path.endswith(("/vendor", "/class")) and any(s.everything for s in self.selections):
-            return True
-        # Without the file, there is no telling that this is the device that was named, excluded or denied.
-        hidden = {alias for alias, source in device.aliases.items() if source == fault.path}
-        for selection in self.selections:
-            if selection.family is not device.family:
-                continue
-            wanted = selection.counted if selection.everything else selection.named
-            if hidden & {word.removeprefix("^") for word in selection.words}:
-                return True
-            if device in wanted and (hidden & set(self.case.deny) or device in selection.named):
-                return True
-            if hidden and selection.unknown:
-                return True
-            if hidden and device.family.counts_by_reading and self.counts_past(device, selection):
-                return True
-        return False
-
-    def counts_past(self, device, selection):
-        """Whether it needs to know how many devices that function has."""
-        words = [word.removeprefix("^") for word in selection.words]
-        by_index = any(word.replace("-", "").isdecimal() for word in words)
-        meant = (*selection.named, *selection.excluded)
-        # Any GPU that is divided may be the one whose partition could not be read.
-        divided = [each for each in selection.counted if not each.function]
-        in_doubt = [device, *divided]
-        first = min(each.bdf for each in in_doubt)
-        return (
-            (selection.everything and bool(divided))
-            or any(each.bdf in {other.bdf for other in in_doubt} for each in selection.named)
-            or (by_index and any(each.bdf >= first for each in meant))
-        )
+    def whole_if_there(self):
+        """For each sound device that it may or may not have: its first node, and all that it then needs."""
+        share = self.share
+        if share.standing == INJECTS and not (share.must or self.is_blind or self.case.shares_dev):
+            spoiled = {cause.lost_node for cause in share.may}
+            faulty = [getattr(fault, "device", None) for fault in self.case.faults]
+            for device in share.undecided:
+                if device not in (*faulty, *share.held):
+                    yield device.nodes[0], share.needs_if_given([device]).required - spoiled
 
     def bystanders(self):
-        """Devices that stay in a /dev shared with the host, since no variable of the request counts them."""
-        if not self.case.shares_dev:
-            return []
-        counted = [device for each in self.selections if not self.only_warns(each) for device in each.counted]
-        return [device for device in self.case.devices if device not in counted]
+        """Devices that stay though they were not granted: the spec has them, or the variable leaves them."""
+        share, case = self.share, self.case
+        if not case.shares_dev:
+            return share.held
+        taking = [] if share.only_hides_what_is_closed else share.selections
+        counted = [d for each in taking for d in each.counted]
+        return [d for d in case.host.of(self.family) if d not in counted and d not in case.outside]
 
-    def tolerates(self, node):
-        """Whether the container may have a node that it was not granted."""
-        if node in self.optional_nodes:
-            return True
-        if not self.case.shares_dev:
-            return False
-        owners = [d for f in self.families for d in self.case.host.of(f) if node in f.hides(d)]
-        return not owners or any(device in self.bystanders() for device in owners)
+    def takes_from_shared_dev(self):
+        """The nodes of the host's /dev that it must not have."""
+        if self.share.standing != INJECTS or self.is_blind:
+            return set()
+        staying = {node for device in self.bystanders() for node in self.family.hides(device)}
+        every = {node for device in self.case.host.of(self.family) for node in self.family.hides(device)}
+        return every - staying - self.tolerated
+
+    def hides_in_sysfs(self):
+        pod = self.case.pod
+        return self.share.standing == INJECTS or bool(pod and pod.hides_sysfs and not pod.privileged)

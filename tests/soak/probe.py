@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .families import FAMILIES
+from .families import CAPABILITY_NODES, FAMILIES
 
 NODES = " ".join(pattern for family in FAMILIES for pattern in family.node_patterns)
 ENTRIES = " ".join(f"{family.class_directory}/*" for family in FAMILIES if family.class_directory)
@@ -14,7 +14,7 @@ for node in {NODES}; do
     [ -e "$node" ] && [ ! -d "$node" ] && [ ! -L "$node" ] || continue
     set -- "$@" "$node"
     echo -n "open $node "
-    true <>"$node" && echo
+    case $node in {CAPABILITY_NODES}*) true <"$node" ;; *) true <>"$node" ;; esac && echo
 done
 exec stat -c 'stat %n %t %T %F' / "$@"
 """

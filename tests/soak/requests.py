@@ -1,7 +1,11 @@
 """Random requests. Each is made from its meaning, so that the model needs no parser."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from .families import FAMILIES
+
+# Where a selection is written.
+VARIABLE, DEFAULT, CDI = "variable", "default", "CDI"
 UNKNOWN = ("99", "mlx5_77", "0000:ff:1f.7", "bogus", "8d1a4cff-0000-4b6f-a3d8-1c7e90f2b645")
 
 
@@ -17,11 +21,22 @@ class Selection:
     excluded: list = field(default_factory=list)
     unknown: bool = False
     void: bool = False
+    none: bool = False
+    auto: bool = False
+    source: str = VARIABLE
+
+
+def random_instance(rng, gpu, indexed):
+    instance = rng.choice(gpu.instances)
+    by_index = [f"{indexed.index(gpu)}:{gpu.instances.index(instance)}"] if gpu in indexed else []
+    return rng.choice([*instance.selectors, *by_index]), [instance]
 
 
 def random_selector(rng, devices, indexed):
     """A word, and the devices that it stands for."""
     device = rng.choice(devices)
+    if device.instances and rng.random() < 0.6:
+        return random_instance(rng, device, indexed)
     if device in indexed and rng.random() < 0.5:
         first = indexed.index(device)
         if rng.random() < 0.2:
@@ -35,13 +50,18 @@ def random_selector(rng, devices, indexed):
     return spelling, [other for other in devices if other.bdf == word]
 
 
-def random_selection(rng, family, variable, takes_all, devices, only_names=False):
+def random_selection(rng, case, family, variable, only_names=False):
+    devices = case.devices_of(family)
+    takes_all = bool(dict(family.variables)[variable])
     counted = family.counted(variable, devices) if takes_all else []
-    indexed = [device for device in counted if not device.driverless]
+    passed_over = case.outside if family.counts_within_job else ()
+    indexed = [device for device in counted if not device.driverless and device not in passed_over]
     selection = Selection(family, variable, counted)
     forms = {"names": 10 * bool(devices), "unknown": 1}
     if not only_names:
         forms |= {"none": 1, "void": 0.5, "all": 6 * takes_all, "all but": 3 * bool(counted)}
+        forms["auto"] = 9 * family.takes_auto * (1 if has_gpus(case) else 0.1)
+        forms["all"] *= 2 if case.step else 1
     (form,) = rng.choices(list(forms), forms.values())
     if form in ("names", "void", "unknown") and devices:
         for _ in range(rng.choice((1, 1, 2, 3))):
@@ -50,6 +70,7 @@ def random_selection(rng, family, variable, takes_all, devices, only_names=False
             selection.named += meant
     if form == "all":
         selection.everything, selection.words = True, [rng.choice(("all", "all", "ALL"))]
+        selection.words += ["auto"] * (family.takes_auto and rng.random() < 0.1)
     elif form == "all but":
         selection.everything, selection.words = True, rng.choice((["all"], []))
         for _ in range(rng.choice((1, 1, 2))):
@@ -62,22 +83,61 @@ def random_selection(rng, family, variable, takes_all, devices, only_names=False
             selection.everything, selection.named, selection.words = True, [], ["all"]
         selection.words.append(rng.choice(("", "^") if selection.everything else ("",)) + rng.choice(UNKNOWN))
     elif form != "names":
-        selection.void = form == "void"
+        selection.void, selection.none, selection.auto = form == "void", form == "none", form == "auto"
+        selection.named = []
         selection.words.append(form)
     return selection
 
 
-def random_selections(rng, families, devices):
-    present = [family for family in families if any(device.family is family for device in devices)]
-    weights = [0.1 + sum(device.family is family for device in devices) for family in families]
-    asked = {*rng.choices(families, weights), *(family for family in present if rng.random() < 0.25)}
+def has_gpus(case):
+    return any(device.family.is_gpu for device in case.host.devices)
+
+
+def random_families(rng, devices):
+    present = [family for family in FAMILIES if any(device.family is family for device in devices)]
+    weights = [0.1 + sum(device.family is family for device in devices) for family in FAMILIES]
+    asked = {*rng.choices(FAMILIES, weights), *(family for family in present if rng.random() < 0.25)}
+    return [family for family in FAMILIES if family in asked]
+
+
+def random_selections(rng, case):
     selections = []
-    for family in (family for family in families if family in asked):
-        own = [device for device in devices if device.family is family]
+    for family in random_families(rng, case.devices):
         variables = family.variables if rng.random() < 0.1 else [rng.choice(family.variables)]
         # The docs do not say how one variable's `none` or exclusion bears on another of its family.
-        selections += [
-            random_selection(rng, family, variable, bool(key), own, only_names=len(variables) > 1)
-            for variable, key in variables
-        ]
+        only_names = len(variables) > 1
+        selections += [random_selection(rng, case, family, variable, only_names) for variable, _ in variables]
+    gpus = [device for device in case.host.devices if device.family.is_gpu]
+    wants_gpus = case.step or any(selection.auto for selection in (*selections, *case.defaults))
+    if gpus and wants_gpus and not any(each.family.is_gpu for each in selections) and rng.random() < 0.85:
+        family = (case.step.tasks[0][0] if case.step else rng.choice(gpus)).family
+        selections.append(random_selection(rng, case, family, family.variables[0][0]))
+    return selections
+
+
+def random_defaults(rng, case):
+    defaults = []
+    for family in random_families(rng, case.devices):
+        variable, _ = rng.choice(family.variables)
+        default = random_selection(rng, case, family, variable)
+        if rng.random() < 0.15:
+            default = Selection(family, variable, default.counted, ["none"], none=True)
+        defaults.append(replace(default, source=DEFAULT))
+    return defaults
+
+
+def random_cdi_selections(rng, host):
+    """From specs that were written before any fault, and under no policy."""
+    offered = [device for device in host.devices if device.family.has_cdi_kind]
+    selections = []
+    for family in (family for family in random_families(rng, offered) if family.has_cdi_kind):
+        # A kind has what its family's widest variable counts.
+        devices, (variable, key) = host.of(family), family.variables[-1]
+        selection = Selection(family, variable, family.counted(variable, devices), source=CDI)
+        if rng.random() < 0.35:
+            selection.words, selection.named, selection.everything = ["all"], devices, bool(key)
+        else:
+            selection.named = rng.sample(devices, min(len(devices), rng.choice((1, 1, 2))))
+            selection.words = [device.name for device in selection.named]
+        selections += [selection] * bool(devices)
     return selections

@@ -8,15 +8,14 @@ import subprocess
 import time
 from pathlib import Path
 
-from tests.support.enroot import Enroot
-from tests.support.machine import SYSTEM_PATH, USER, SimulatedMachine
-from tests.support.oci import Bundle
+from tests.support.driver import install_libraries, nvml_reports
+from tests.support.machine import SimulatedMachine
 from tests.support.syscalls import CLONE_NEWNS, checked, libc, unshare
 
 from .hosts import Directory, File, Link
 from .judge import Outcome
+from .launchers import Launchers
 from .mishaps import Mishaps
-from .probe import SCRIPT
 
 PATIENCE_SECONDS = 60
 CLONE_FS = 0x200
@@ -38,12 +37,15 @@ def rig_for(host, cgroup_version, library):
         stack.callback(machine.close)
         # The judge looks for crashes, and so can say which start had one.
         machine.may_crash = True
+        if any(device.instances for device in host.devices):
+            install_libraries(machine)
+            nvml_reports(machine, host.simulated)
         outside = stack.enter_context(open("/proc/self/ns/mnt"))
         stack.callback(os.chdir, os.getcwd())
         with open(f"/proc/{machine.holder.pid}/ns/mnt") as inside:
             enter_namespace(inside)
         stack.callback(enter_namespace, outside)
-        yield Rig(machine, host.tree, library)
+        yield Rig(machine, host, library)
 
 
 def host_state():
@@ -78,11 +80,10 @@ def create(path, entry):
 
 
 class Rig:
-    def __init__(self, machine, tree, library):
-        self.machine, self.tree = machine, tree
+    def __init__(self, machine, host, library):
+        self.machine, self.tree = machine, host.tree
         self.mishaps = Mishaps(machine, library)
-        self.enroot = Enroot(machine)
-        self.bundles = {}
+        self.launchers = Launchers(machine, host)
 
     def lay_out(self, tree):
         for path in sorted((path for path in self.tree if tree.get(path) != self.tree[path]), reverse=True):
@@ -91,32 +92,14 @@ class Rig:
             create(path, tree[path])
         self.tree = tree
 
-    def enroot_command(self, case):
-        env = self.enroot.env | case.env | ({} if case.shares_dev else {"ENROOT_RESTRICT_DEV": "y"})
-        identity = {"user": USER, "group": USER, "extra_groups": []}
-        argv = self.enroot.command(SCRIPT, remap_root=case.remap_root)
-        return {"args": argv, "env": {"PATH": SYSTEM_PATH, **env}, **identity}
-
-    def oci_command(self, case):
-        key = case.route, case.runtime
-        if key not in self.bundles:
-            bundle = Bundle(self.machine, case.runtime)
-            self.bundles[key] = bundle.through_wrapper() if case.route == "wrapper" else bundle
-        bundle = self.bundles[key].run_as(case.uid)
-        bundle.process["env"] = ["PATH=/bin:/usr/bin", *(f"{name}={text}" for name, text in case.env.items())]
-        # What the wrapper noted of the last config would make one start depend on another.
-        for file in Path(bundle.directory).iterdir():
-            if file.is_file():
-                file.unlink()
-        return {"args": bundle.save(SCRIPT), "env": {"PATH": SYSTEM_PATH}}
-
     def start(self, case):
         self.lay_out(case.tree)
         self.machine.set_policy(case.policy_text())
-        command = self.enroot_command(case) if case.route == "enroot" else self.oci_command(case)
         before = host_state()
-        with self.mishaps.ordered(case.failing_listing, case.departure):
-            outcome = self.run(command, case.departure)
+        with self.launchers.tasks(case) as (first, *others):
+            with self.mishaps.ordered(case.failing_listing, case.departure):
+                outcome = self.run(first, case.departure)
+            outcome.later_tasks = tuple(self.run(task, None).stdout for task in others if not outcome.status)
         outcome.log = self.machine.syslog.take()
         self.lay_out(case.tree)
         after = host_state()

@@ -4,12 +4,12 @@ import itertools
 import multiprocessing
 import os
 import time
-from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 
 from .cases import STARTS_PER_HOST, Case, host_for
-from .judge import FAILURES, REFUSED, WHOLE, judge
+from .features import features_of
+from .judge import judge
 from .mishaps import compile_library
 from .rig import rig_for
 
@@ -24,7 +24,17 @@ class Result:
     cgroup_version: int
     verdict: str
     departed: bool
+    features: list
     story: str
+
+
+def cgroup_version_for(number):
+    return CGROUP_VERSIONS[number // STARTS_PER_HOST % len(CGROUP_VERSIONS)]
+
+
+def case_for(seed, number, host):
+    # crun needs more than a hybrid machine's v2 hierarchy offers.
+    return Case(seed, number, host, crun_works=cgroup_version_for(number) == CGROUP_VERSIONS[0])
 
 
 def story_of(seed, number, cgroup_version, case, outcome, verdict, reasons):
@@ -32,23 +42,25 @@ def story_of(seed, number, cgroup_version, case, outcome, verdict, reasons):
     if case.departure:
         lines.append(f"the device {'left' if outcome.departed else 'stayed: its moment never came'}")
     lines += [f"stderr: {line}" for line in outcome.stderr.splitlines()]
+    lines += [f"log: {line}" for line in outcome.log.splitlines() if not outcome.stderr]
     lines.append(f"replay: make soak SEED={seed} ONLY={number}")
     return "\n    ".join([f"{verdict}: seed {seed}, start {number}, cgroup v{cgroup_version}", *lines])
 
 
 def run_on_one_host(seed, numbers, library):
     host, waiting, results = host_for(seed, numbers[0]), list(numbers), []
-    version = CGROUP_VERSIONS[numbers[0] // STARTS_PER_HOST % len(CGROUP_VERSIONS)]
+    version = cgroup_version_for(numbers[0])
     while waiting:
         with rig_for(host, version, library) as rig:
             while waiting:
                 number = waiting.pop(0)
-                # crun needs more than a hybrid machine's v2 hierarchy offers.
-                case = Case(seed, number, host, crun_works=version == CGROUP_VERSIONS[0])
+                case = case_for(seed, number, host)
                 outcome = rig.start(case)
                 verdict, reasons = judge(case, outcome)
                 story = story_of(seed, number, version, case, outcome, verdict, reasons)
-                results.append(Result(case.route, version, verdict, outcome.departed, story))
+                results.append(
+                    Result(case.route, version, verdict, outcome.departed, features_of(case), story)
+                )
                 if outcome.host_changes:
                     break
     return results
@@ -68,21 +80,3 @@ def soak(seed, numbers, seconds=None, workers=WORKERS):
             done, running = wait(running, return_when=FIRST_COMPLETED)
             for future in done:
                 yield from future.result()
-
-
-class Tally:
-    COLUMNS = ("starts", WHOLE, REFUSED, *FAILURES, "departures")
-
-    def __init__(self):
-        self.rows, self.total = {}, Counter()
-
-    def add(self, result):
-        row = self.rows.setdefault(f"{result.route}, cgroup v{result.cgroup_version}", Counter())
-        for counts in (row, self.total):
-            counts.update({"starts": 1, result.verdict: 1, "departures": int(result.departed)})
-
-    def __str__(self):
-        lines = [" " * 20 + "  ".join(self.COLUMNS)]
-        for name, counts in [*sorted(self.rows.items()), ("total", self.total)]:
-            lines.append(f"{name:20}" + "  ".join(f"{counts[key]:{len(key)}}" for key in self.COLUMNS))
-        return "\n".join(lines)

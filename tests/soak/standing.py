@@ -1,0 +1,45 @@
+"""What devhook is to do about one family in one container, by docs/routes.md and docs/amd-slingshot.md."""
+
+from .devices import nodes_of
+from .requests import CDI
+
+# It adds the nodes; it vouches for those of its own CDI spec; it checks a device plugin's; it only warns.
+INJECTS, VOUCHES, VERIFIES, STANDS_ASIDE = "injects", "vouches", "verifies", "stands aside"
+
+
+def selections_in_force(case, family):
+    own = [selection for selection in case.selections if selection.family is family]
+    if not own and (not case.pod or case.pod.may_take_devices):
+        own = [default for default in case.defaults if default.family is family]
+    return [selection for selection in own if not selection.void]
+
+
+def given_by_others(case, family):
+    """The family's nodes that the runtime makes."""
+    if case.pod:
+        allocated = [device for device in case.pod.allocated if device.family is family]
+        return case.pod.nodes & family.needs(allocated, case).required if allocated else set()
+    by_cdi = [d for s in case.selections if s.source == CDI and s.family is family for d in s.named]
+    return nodes_of(by_cdi).union(*((*device.extras, *family.shared_nodes) for device in by_cdi))
+
+
+def yields_to_shared_dev(case, family, selections):
+    has_one = case.shares_dev and case.host.of(family)
+    return family.yields_to_shared_dev and has_one and any(selection.unknown for selection in selections)
+
+
+def standing_of(case, family, selections):
+    if not selections:
+        return STANDS_ASIDE
+    if selections[0].source == CDI:
+        return VOUCHES
+    is_kept_from_pod = case.pod and not (case.pod.may_take_devices and family.given_in_pods)
+    if not family.lenient:
+        return VERIFIES if is_kept_from_pod else INJECTS
+    only_warns = (
+        is_kept_from_pod
+        or given_by_others(case, family)
+        or not (case.devices_of(family) or case.policy["expect"].get(family.name))
+        or yields_to_shared_dev(case, family, selections)
+    )
+    return STANDS_ASIDE if only_warns else INJECTS

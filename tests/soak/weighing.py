@@ -1,0 +1,125 @@
+"""What each fault of the host means for one family's share."""
+
+import os
+
+from .causes import Cause, about_node
+from .devices import nodes_of, with_instances
+from .families import FAMILIES
+from .faults import BadNode, DanglingLink, Departure, NoDriver, Unreadable
+from .standing import STANDS_ASIDE, VERIFIES
+
+
+def weigh(share, fault):
+    if share.standing != STANDS_ASIDE:
+        WEIGHERS[type(fault)](share, fault)
+
+
+def parts_of(device, devices):
+    return [each for each in devices if each.card is device]
+
+
+def lose(share, device, why, certain=True):
+    lost = parts_of(device, share.granted)
+    if lost or parts_of(device, share.undecided):
+        (share.must if lost and certain else share.may).append(Cause(why, lost_devices=lost))
+
+
+def is_unallocated(share, device):
+    """A broken device cannot show the hook that the job's cgroup denies it."""
+    takes_any = any(selection.everything or selection.auto for selection in share.selections)
+    return takes_any and device.family is share.family and device.card in share.case.outside
+
+
+def weigh_bad_node(share, fault):
+    if share.standing == VERIFIES:
+        return  # The pod's nodes are its own.
+    cause, needs = about_node(f"{fault.path} is {fault.how}", fault.path), share.needs
+    open_needs = share.needs_if_given(share.undecided)
+    if fault.path in needs.required:
+        share.must.append(cause)
+    elif fault.path in needs.optional | needs.closed | open_needs.required | open_needs.closed:
+        share.may.append(cause)
+    unallocated = [d for d in with_instances(share.case.host.devices) if is_unallocated(share, d)]
+    if fault.path in nodes_of(unallocated):
+        # ALLOW-EITHER: this has `all` with a missing node of a GPU that the step was not allocated.
+        share.may.append(cause)
+
+
+def weigh_no_driver(share, fault):
+    lose(share, fault.device, f"{fault.device} has no driver")
+
+
+def weigh_dangling_link(share, fault):
+    node = fault.device.entries[fault.target]
+    lose(share, fault.device, f"{fault.target} has gone", node is None or node in share.needs.required)
+
+
+def weigh_departure(share, fault):
+    lose(share, fault.device, f"{fault.device} left during the start")
+
+
+def weigh_unreadable(share, fault):
+    """Never a must: the probe shows whether devhook found the whole set some other way."""
+    if may_depend_on(share, fault) or (share.uses_auto and may_sway_auto(share, fault)):
+        words = ("/".join(fault.path.split("/")[-2:]), os.strerror(fault.error))
+        share.may.append(Cause(f"{fault.path} cannot be read", words, blinds=True))
+
+
+def may_sway_auto(share, fault):
+    device = fault.device
+    if device is None:
+        return any(fault.path in (*f.listings, *f.shared_files) for f in FAMILIES if f.is_gpu)
+    # ALLOW-EITHER: this has the numa_node of a GPU that the container does not get.
+    return device in share.pool or device.family.is_gpu
+
+
+def may_depend_on(share, fault):
+    device, family = fault.device, share.family
+    if device is None:
+        return fault.path in (*family.listings, *family.shared_files)
+    if parts_of(device, [*share.granted, *share.undecided]):
+        return True
+    takes_any = any(selection.everything or selection.auto for selection in share.selections)
+    if fault.path.endswith(("/vendor", "/class")) and takes_any:
+        return True
+    if device.family is not family:
+        return False
+    # Without the file, there is no telling that this is the device that was named, excluded or denied.
+    aliases = (pair for each in with_instances([device]) for pair in each.aliases.items())
+    hidden = {alias for alias, source in aliases if source == fault.path}
+    for selection in share.selections:
+        wanted = selection.counted if selection.everything else selection.named
+        if hidden & {word.removeprefix("^") for word in selection.words}:
+            return True
+        if parts_of(device, selection.named) or (device in wanted and hidden & set(share.case.deny)):
+            return True
+        if hidden and selection.unknown:
+            return True
+        if hidden and family.counts_by_reading and counts_past(device, selection):
+            return True
+    return False
+
+
+def counts_past(device, selection):
+    """Whether it needs to know how many devices that function has."""
+    words = [word.removeprefix("^") for word in selection.words]
+    by_index = any(word.replace("-", "").isdecimal() for word in words)
+    meant = (*selection.named, *selection.excluded)
+    # Any GPU that is divided may be the one whose partition could not be read.
+    divided = [each for each in selection.counted if not each.function]
+    in_doubt = [device, *divided]
+    first = min(each.bdf for each in in_doubt)
+    return (
+        (selection.everything and bool(divided))
+        or any(each.bdf in {other.bdf for other in in_doubt} for each in selection.named)
+        or (by_index and any(each.bdf >= first for each in meant))
+    )
+
+
+WEIGHERS = {
+    BadNode: weigh_bad_node,
+    NoDriver: weigh_no_driver,
+    DanglingLink: weigh_dangling_link,
+    Unreadable: weigh_unreadable,
+    Departure: weigh_departure,
+}

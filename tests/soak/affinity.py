@@ -14,9 +14,11 @@ def possible_choices(pool, gpus, preferred, shaken):
     ]
     for seen in itertools.product(*looks):
         ports = dict(zip(pool, seen, strict=True))
-        meant = narrowed(pool, [device for device in pool if device in preferred or not ports[device]])
-        for link_layer in main_link_layers([port for device in meant for port in ports[device]]):
-            yield choice(meant, gpus, link_layer, ports)
+        # The docs do not say whether a job's own list rules out an adapter that is too broken to have a name.
+        for also in ([], [device for device in pool if preferred and not ports[device]]):
+            meant = narrowed(pool, [device for device in pool if device in (*preferred, *also)])
+            for link_layer in main_link_layers([port for device in meant for port in ports[device]]):
+                yield choice(meant, gpus, link_layer, ports)
 
 
 def narrowed(devices, kept):

@@ -5,12 +5,13 @@ import random
 
 from tests.support.machine import USER
 
+from .cdi_specs import requested
 from .devices import with_instances
 from .families import FAMILIES, is_only_read
 from .faults import add_random_faults
 from .hosts import RandomHost
 from .pods import ALLOW_NAMESPACES, allocate, random_pod
-from .requests import CDI, VARIABLE, random_cdi_selections, random_defaults, random_selections
+from .requests import VARIABLE, random_cdi_selections, random_defaults, random_selections
 from .steps import random_step
 
 STARTS_PER_HOST = 25
@@ -39,6 +40,8 @@ class Case:
         self.runtime = self.route
         if self.route in ("wrapper", "cdi"):
             self.runtime = rng.choice(("runc", "crun")) if crun_works else "runc"
+        # Otherwise CDI's specs were written before any fault, and under no policy.
+        self.has_fresh_specs = self.route == "cdi" and rng.random() < 0.35
         enroot = self.route == "enroot"
         self.uid = USER if enroot or rng.random() < 0.15 else 0
         self.pod = random_pod(rng) if self.route not in ("enroot", "cdi") and rng.random() < 0.3 else None
@@ -69,7 +72,7 @@ class Case:
         self.selections, self.env = [] if sets_nothing else random_selections(rng, self), {}
         if self.route == "cdi":
             by_variable = [selection for selection in self.selections if not selection.family.has_cdi_kind]
-            self.selections = by_variable + random_cdi_selections(rng, self.host)
+            self.selections = by_variable + random_cdi_selections(rng, self)
         for selection in self.selections:
             if selection.source == VARIABLE:
                 self.env[selection.variable] = rng.choice(",,, ").join(selection.words)
@@ -93,6 +96,9 @@ class Case:
             lines += [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
         return "".join(f"{line}\n" for line in lines)
 
+    def denies(self, device):
+        return any(word in self.deny for word in (*device.selectors, *device.card.selectors))
+
     def devices_of(self, family):
         return [device for device in self.devices if device.family is family]
 
@@ -101,11 +107,10 @@ class Case:
         return self.uid == 0 or self.host.tree[node].mode & wanted == wanted
 
     def describe(self):
-        flags = [flag for flag in ("shares_dev", "remap_root") if getattr(self, flag)]
+        flags = [flag for flag in ("shares_dev", "remap_root", "has_fresh_specs") if getattr(self, flag)]
         flags += ["no hook but CDI's"] * (not self.has_hook)
         asked = [f"{name}={value!r}" for name, value in self.env.items()]
-        by_cdi = (selection for selection in self.selections if selection.source == CDI)
-        asked += [f"--device devhook.io/{each.family.name}={word}" for each in by_cdi for word in each.words]
+        asked += [f"--device {name}" for name in requested(self)]
         return [
             f"route: {self.route} ({', '.join([self.runtime, f'uid {self.uid}', *flags])})",
             *([f"pod: {self.pod}"] if self.pod else []),

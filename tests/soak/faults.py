@@ -39,6 +39,11 @@ class Unreadable:
     error: int = errno.EIO
     listing: bool = False
 
+    @property
+    def words(self):
+        """What a message about it has."""
+        return "/".join(self.path.split("/")[-2:]), os.strerror(self.error)
+
 
 @dataclass
 class Departure:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tests.support.crashes import crashes
 
+from .faults import Unreadable
 from .model import Expectation
 from .probe import read_sight
 from .standing import VERIFIES
@@ -30,6 +31,8 @@ class Outcome:
     log: str = ""
     # What the probe printed in each of a step's tasks after the first.
     later_tasks: tuple = ()
+    # The families whose CDI spec lacks a device that was asked for, so that no engine would start it.
+    unresolved: tuple = ()
 
     def warnings(self, *marks):
         """Those that have one of the marks."""
@@ -44,6 +47,8 @@ def judge(case, outcome):
     if outcome.host_changes:
         return HOST_CHANGED, list(outcome.host_changes)
     expected = Expectation(case, outcome.departed)
+    if outcome.unresolved:
+        return judge_specs(case, expected, outcome)
     if read_sight(outcome.stdout).started:
         return judge_start(case, expected, outcome)
     if outcome.status == 0 or "devhook: refusing" not in outcome.stderr:
@@ -51,6 +56,18 @@ def judge(case, outcome):
     if not case.enforce:
         return FALSE_REFUSAL, ["policy has enforce = false"]
     return judge_refusal(expected, outcome.stderr)
+
+
+def judge_specs(case, expected, outcome):
+    if not case.has_fresh_specs:
+        return FALSE_REFUSAL, ["the specs of a sound host leave out a device"]
+    unreadable = (fault for fault in case.faults if isinstance(fault, Unreadable))
+    if said := [fault for fault in unreadable if all(word in outcome.stderr for word in fault.words)]:
+        return REFUSED, [f"`devhook cdi` cannot read {fault.path}" for fault in said]
+    shares = [share for share in expected.shares if share.family in outcome.unresolved]
+    if sound := [share.family.name for share in shares if share.granted and not (share.must or share.may)]:
+        return FALSE_REFUSAL, [f"the spec for {name} leaves out a sound device" for name in sound]
+    return REFUSED, [cause.why for share in shares for cause in share.must + share.may]
 
 
 def judge_refusal(expected, refusal):
@@ -113,7 +130,7 @@ def sysfs_flaws(case, dues, sight):
     for due in (due for due in dues if due.family.class_directory and not due.is_blind):
         for device in case.host.of(due.family):
             shows = f"{due.family.class_directory}/{device.name}" in sight.shown
-            stays = device in due.bystanders() or not due.hides_in_sysfs()
+            stays = device in due.share.bystanders() or not due.share.hides_in_sysfs
             has_it = device in due.devices and device.nodes[0] in due.nodes
             if not shows and (has_it or (stays and not case.faults)):
                 yield f"sysfs hides {device}"

@@ -2,16 +2,14 @@
 
 import contextlib
 import copy
-import json
 import os
 from pathlib import Path
 
 from tests.support.enroot import Enroot
-from tests.support.machine import PROGRAM, SYSTEM_PATH, USER
+from tests.support.machine import SYSTEM_PATH, USER
 from tests.support.oci import Bundle
 
 from .probe import SCRIPT
-from .requests import CDI
 from .task_cgroups import task_cgroup
 
 SHOWN_JOB = "/run/slurm-job"
@@ -20,22 +18,20 @@ SCONTROL = f'#!/bin/sh\n[ "$1" = notify ] || exec /bin/cat {SHOWN_JOB}\n'
 
 class Launchers:
     def __init__(self, machine, host):
-        """The host has no fault and no policy yet."""
         self.machine, self.host = machine, host
         self.enroot = Enroot(machine)
         os.chown(machine.path(self.enroot.env["ENROOT_DATA_PATH"]), USER, USER)
         self.bundles = {}
         machine.write("/usr/local/sbin/scontrol", SCONTROL, 0o755)
-        machine.run(PROGRAM, "cdi", "--output=/run/cdi", check=True)
 
     @contextlib.contextmanager
-    def tasks(self, case):
+    def tasks(self, case, specs):
         """One command, or one for each task of a step."""
         if case.step:
             with contextlib.ExitStack() as stack:
                 yield self.step_commands(case, stack)
         else:
-            yield [self.enroot_command(case) if case.route == "enroot" else self.oci_command(case)]
+            yield [self.enroot_command(case) if case.route == "enroot" else self.oci_command(case, specs)]
 
     def enroot_variables(self, case):
         restriction = {} if case.shares_dev else {"ENROOT_RESTRICT_DEV": "y"}
@@ -80,7 +76,7 @@ class Launchers:
                 file.unlink()
         return bundle
 
-    def oci_command(self, case):
+    def oci_command(self, case, specs):
         bundle = self.fresh_bundle(case).run_as(case.uid)
         bundle.process["env"] += [f"{name}={text}" for name, text in case.env.items()]
         if not case.has_hook:
@@ -90,9 +86,11 @@ class Launchers:
             self.grant(bundle, case.pod.nodes)
             if case.pod.privileged:
                 bundle.privileged()
-        for selection in case.selections:
-            if selection.source == CDI:
-                self.add_cdi_devices(bundle, selection)
+        edits = specs.edits_for(case)
+        for node in {node["path"]: node for each in edits for node in each["deviceNodes"]}.values():
+            add_device(bundle, node)
+        for hook in (dict(hook) for each in edits for hook in each["hooks"]):
+            bundle.hooks.setdefault(hook.pop("hookName"), []).append(hook)
         return {"args": bundle.save(SCRIPT), "env": {"PATH": SYSTEM_PATH}}
 
     def grant(self, bundle, paths):
@@ -102,16 +100,6 @@ class Launchers:
             add_device(
                 bundle, {"path": path, "major": node.major, "minor": node.minor, "fileMode": node.mode}
             )
-
-    def add_cdi_devices(self, bundle, selection):
-        """As an engine does, from the spec alone."""
-        spec = json.loads(self.machine.path(f"/run/cdi/devhook.io-{selection.family.name}.json").read_text())
-        edits = {device["name"]: device["containerEdits"] for device in spec["devices"]}
-        nodes = {node["path"]: node for name in selection.words for node in edits[name]["deviceNodes"]}
-        for node in nodes.values():
-            add_device(bundle, node)
-        for hook in (hook for name in selection.words for hook in edits[name]["hooks"]):
-            bundle.hooks.setdefault(hook.pop("hookName"), []).append(hook)
 
 
 def add_device(bundle, node):

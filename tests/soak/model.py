@@ -19,7 +19,7 @@ class Expectation:
             if family.is_gpu:
                 gpus = None if gpus is None or share.gpus() is None else gpus + share.gpus()
             self.shares.append(share)
-        asked = [share for share in self.shares if not share.by_default]
+        asked = [share for share in self.shares if share.is_asked_for]
         # With `enforce = false`, these are what it must or may say that it would have refused for.
         self.must_refuse = [cause for share in asked for cause in share.must]
         self.may_refuse = [cause for share in asked for cause in share.may]
@@ -69,23 +69,10 @@ class Due:
                 if device not in (*faulty, *share.held):
                     yield device.nodes[0], share.needs_if_given([device]).required - spoiled
 
-    def bystanders(self):
-        """Devices that stay though they were not granted: the spec has them, or the variable leaves them."""
-        share, case = self.share, self.case
-        if not case.shares_dev:
-            return share.held
-        taking = [] if share.only_hides_what_is_closed else share.selections
-        counted = [d for each in taking for d in each.counted]
-        return [d for d in case.host.of(self.family) if d not in counted and d not in case.outside]
-
     def takes_from_shared_dev(self):
         """The nodes of the host's /dev that it must not have."""
         if self.share.standing != INJECTS or self.is_blind:
             return set()
-        staying = {node for device in self.bystanders() for node in self.family.hides(device)}
+        staying = {node for device in self.share.bystanders() for node in self.family.hides(device)}
         every = {node for device in self.case.host.of(self.family) for node in self.family.hides(device)}
         return every - staying - self.tolerated
-
-    def hides_in_sysfs(self):
-        pod = self.case.pod
-        return self.share.standing == INJECTS or bool(pod and pod.hides_sysfs and not pod.privileged)

@@ -28,14 +28,15 @@ class Selection:
 
 def random_instance(rng, gpu, indexed):
     instance = rng.choice(gpu.instances)
-    by_index = [f"{indexed.index(gpu)}:{gpu.instances.index(instance)}"] if gpu in indexed else []
-    return rng.choice([*instance.selectors, *by_index]), [instance]
+    by_index = f"{indexed.index(gpu)}:{gpu.instances.index(instance)}"
+    return rng.choice([*instance.selectors, by_index]), [instance]
 
 
 def random_selector(rng, devices, indexed):
     """A word, and the devices that it stands for."""
     device = rng.choice(devices)
-    if device.instances and rng.random() < 0.6:
+    # NVML knows nothing of a GPU that the job's cgroup denies, and so nothing of its instances.
+    if device.instances and device in indexed and rng.random() < 0.6:
         return random_instance(rng, device, indexed)
     if device in indexed and rng.random() < 0.5:
         first = indexed.index(device)
@@ -126,16 +127,19 @@ def random_defaults(rng, case):
     return defaults
 
 
-def random_cdi_selections(rng, host):
-    """From specs that were written before any fault, and under no policy."""
+def random_cdi_selections(rng, case):
+    host = case.host
     offered = [device for device in host.devices if device.family.has_cdi_kind]
     selections = []
     for family in (family for family in random_families(rng, offered) if family.has_cdi_kind):
         # A kind has what its family's widest variable counts.
         devices, (variable, key) = host.of(family), family.variables[-1]
         selection = Selection(family, variable, family.counted(variable, devices), source=CDI)
-        if rng.random() < 0.35:
-            selection.words, selection.named, selection.everything = ["all"], devices, bool(key)
+        # The docs do not say what a fresh spec's `all` does about a broken VFIO device.
+        if rng.random() < 0.35 and (key or not case.has_fresh_specs):
+            selection.words, selection.everything = ["all"], bool(key)
+            # An old spec lists each device, whatever policy says now.
+            selection.named = [] if case.has_fresh_specs else devices
         else:
             selection.named = rng.sample(devices, min(len(devices), rng.choice((1, 1, 2))))
             selection.words = [device.name for device in selection.named]

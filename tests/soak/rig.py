@@ -7,11 +7,14 @@ import stat
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+from tests.support.crashes import crashes
 from tests.support.driver import install_libraries, nvml_reports
 from tests.support.machine import SimulatedMachine
 from tests.support.syscalls import CLONE_NEWNS, checked, libc, unshare
 
+from .cdi_specs import Specs
 from .hosts import Directory, File, Link
 from .judge import Outcome
 from .launchers import Launchers
@@ -39,7 +42,6 @@ def rig_for(host, cgroup_version, library):
         machine.may_crash = True
         if any(device.instances for device in host.devices):
             install_libraries(machine)
-            nvml_reports(machine, host.simulated)
         outside = stack.enter_context(open("/proc/self/ns/mnt"))
         stack.callback(os.chdir, os.getcwd())
         with open(f"/proc/{machine.holder.pid}/ns/mnt") as inside:
@@ -84,6 +86,7 @@ class Rig:
         self.machine, self.tree = machine, host.tree
         self.mishaps = Mishaps(machine, library)
         self.launchers = Launchers(machine, host)
+        self.old_specs = Specs(machine)
 
     def lay_out(self, tree):
         for path in sorted((path for path in self.tree if tree.get(path) != self.tree[path]), reverse=True):
@@ -95,18 +98,35 @@ class Rig:
     def start(self, case):
         self.lay_out(case.tree)
         self.machine.set_policy(case.policy_text())
+        self.tell_nvml(case)
         before = host_state()
-        with self.launchers.tasks(case) as (first, *others):
-            with self.mishaps.ordered(case.failing_listing, case.departure):
-                outcome = self.run(first, case.departure)
-            outcome.later_tasks = tuple(self.run(task, None).stdout for task in others if not outcome.status)
-        outcome.log = self.machine.syslog.take()
+        specs = Specs(self.machine) if case.has_fresh_specs else self.old_specs
+        if unresolved := specs.unresolved(case):
+            outcome = Outcome(1, "", specs.said, unresolved=unresolved)
+        else:
+            outcome = self.run_tasks(case, specs)
+        # A crash of `devhook cdi` counts for each start that has its specs.
+        of_specs = crashes(specs.said) if case.route == "cdi" else []
+        outcome.log = "\n".join([self.machine.syslog.take(), *of_specs])
         self.lay_out(case.tree)
         after = host_state()
         outcome.host_changes = (
             *(f"lost {line}" for line in sorted(before - after)),
             *(f"gained {line}" for line in sorted(after - before)),
         )
+        return outcome
+
+    def tell_nvml(self, case):
+        """The real library lists only the GPUs that the caller's cgroup allows."""
+        allowed = {device.bdf for device in (case.step.tasks[0] if case.step else case.host.devices)}
+        gpus = [gpu for gpu in case.host.simulated.nvml if gpu["bdf"] in allowed]
+        nvml_reports(self.machine, SimpleNamespace(nvml=gpus))
+
+    def run_tasks(self, case, specs):
+        with self.launchers.tasks(case, specs) as (first, *others):
+            with self.mishaps.ordered(case.failing_listing, case.departure):
+                outcome = self.run(first, case.departure)
+            outcome.later_tasks = tuple(self.run(task, None).stdout for task in others if not outcome.status)
         return outcome
 
     def run(self, command, departure):

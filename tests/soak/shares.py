@@ -18,9 +18,9 @@ from .standing import (
 
 
 class Share:
-    def __init__(self, case, family, gpus):
-        """`gpus` are the container's, or None where the docs leave that open."""
-        self.case, self.family = case, family
+    def __init__(self, case, family, anchors):
+        """`anchors` are the container's GPUs, or None where the docs leave that open."""
+        self.case, self.family, self.anchors = case, family, anchors
         self.selections = selections_in_force(case, family)
         self.standing = standing_of(case, family, self.selections)
         self.by_default = any(selection.source == DEFAULT for selection in self.selections)
@@ -34,40 +34,46 @@ class Share:
         self.pool = []
         self.needs = Needs()
         # As a default of `none` does, and one of `auto` in a container that has no GPU.
-        gives_nothing = any(each.none or (each.auto and not gpus) for each in self.selections)
+        gives_nothing = any(each.none or (each.auto and not anchors) for each in self.selections)
         self.only_hides_what_is_closed = self.by_default and gives_nothing
         if self.standing == VERIFIES:
             self.verify()
         elif self.standing != STANDS_ASIDE:
-            self.give(gpus)
+            self.give()
         elif case.faults and yields_to_shared_dev(case, family, self.selections):
             self.may.append(Cause("a selector is unknown, and a fault may leave it no device", blinds=True))
 
     @property
+    def is_asked_for(self):
+        return bool(self.selections) and not self.by_default
+
+    @property
+    def hides_in_sysfs(self):
+        pod = self.case.pod
+        return self.standing == INJECTS or bool(pod and pod.hides_sysfs and not pod.privileged)
+
+    @property
     def refuses(self):
         """Whether a cause stops the start. Otherwise it draws a warning."""
-        return self.case.enforce and not self.by_default
+        return self.case.enforce and self.is_asked_for
 
     @property
     def uses_auto(self):
         return self.standing == INJECTS and any(selection.auto for selection in self.selections)
 
-    def is_denied(self, device):
-        return any(word in self.case.deny for word in (*device.selectors, *device.card.selectors))
-
     def is_on_offer(self, device):
-        return not self.is_denied(device) and device.card not in self.case.outside
+        return not self.case.denies(device) and device.card not in self.case.outside
 
     def take_named(self, selection):
         for device in selection.named:
-            if self.is_denied(device):
+            if self.case.denies(device):
                 self.must.append(Cause(f"{device} is denied"))
             elif device.card in self.case.outside:
                 self.must.append(Cause(f"{device} is outside the job's cgroup"))
             else:
                 self.granted.append(device)
 
-    def give(self, gpus):
+    def give(self):
         for selection in self.selections:
             if selection.unknown:
                 self.must.append(Cause("a selector is unknown"))
@@ -77,7 +83,7 @@ class Share:
                 counted = self.family.counted(selection.variable, self.case.devices_of(self.family))
                 self.granted += filter(self.is_on_offer, counted)
             elif selection.auto:
-                self.take_nearest(selection, gpus)
+                self.take_nearest(selection)
         excluded = with_instances(device for each in self.selections for device in each.excluded)
         wanted = dict.fromkeys(with_instances(self.granted))
         self.granted = [device for device in wanted if device not in excluded and self.is_on_offer(device)]
@@ -86,7 +92,7 @@ class Share:
         for causes, needs in ((self.must, self.needs), (self.may, self.needs_if_given(self.undecided))):
             closed = (node for node in sorted(needs.required) if not self.case.can_open(node))
             causes += [about_node(f"{node} is closed to the user", node) for node in closed]
-        if self.standing == VOUCHES:
+        if self.standing == VOUCHES and not self.case.has_fresh_specs:
             self.must += [about_node(f"policy has taken {n} back", n) for n in sorted(self.needs.barred)]
 
     def needs_if_given(self, devices):
@@ -102,7 +108,8 @@ class Share:
             elif family.found(variable, [device for device in present if device not in half_gone]) < expected:
                 self.may.append(cause)
 
-    def take_nearest(self, selection, gpus):
+    def take_nearest(self, selection):
+        gpus = self.anchors
         case, self.pool = self.case, list(filter(self.is_on_offer, selection.counted))
         if gpus is None:
             self.undecided = self.pool
@@ -115,10 +122,20 @@ class Share:
             self.granted += self.pool
         else:
             shaken = [f.device for f in case.faults if isinstance(f, NoDriver | DanglingLink | Unreadable)]
-            choices = list(possible_choices(self.pool, gpus, case.preferred, shaken))
+            preferred = [device for device in case.preferred if device.family is self.family]
+            choices = list(possible_choices(self.pool, gpus, preferred, shaken))
             self.granted += [device for device in self.pool if all(device in each for each in choices)]
             possible = [device for device in self.pool if any(device in each for each in choices)]
             self.undecided = [device for device in possible if device not in self.granted]
+
+    def bystanders(self):
+        """Devices that stay though they were not granted: the spec has them, or the variable leaves them."""
+        case = self.case
+        if not case.shares_dev:
+            return self.held
+        taking = [] if self.only_hides_what_is_closed else self.selections
+        counted = [device for selection in taking for device in selection.counted]
+        return [d for d in case.host.of(self.family) if d not in counted and d not in case.outside]
 
     def verify(self):
         """A named device must be there, and one that is there must be whole. Modes are not judged."""
@@ -128,7 +145,7 @@ class Share:
                 (self.may if selection.everything else self.must).append(Cause("a selector is unknown"))
             self.take_named(selection)
         self.undecided = [device for device in self.held if device not in self.granted]
-        self.may += [Cause(f"{device} is denied") for device in self.undecided if self.is_denied(device)]
+        self.may += [Cause(f"{device} is denied") for device in self.undecided if self.case.denies(device)]
         counted = [device for selection in self.selections for device in selection.counted]
         bound = [*self.granted, *(device for device in self.held if device in counted or not counted)]
         needs = self.needs_if_given(bound)

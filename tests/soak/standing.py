@@ -19,8 +19,12 @@ def given_by_others(case, family):
     if case.pod:
         allocated = [device for device in case.pod.allocated if device.family is family]
         return case.pod.nodes & family.needs(allocated, case).required if allocated else set()
-    by_cdi = [d for s in case.selections if s.source == CDI and s.family is family for d in s.named]
-    return nodes_of(by_cdi).union(*((*device.extras, *family.shared_nodes) for device in by_cdi))
+    by_cdi = [each for each in case.selections if each.source == CDI and each.family is family]
+    devices = [device for each in by_cdi for device in (each.counted if each.everything else each.named)]
+    if case.has_fresh_specs:
+        devices = [device for device in devices if not case.denies(device)]
+    nodes = nodes_of(devices).union(*((*device.extras, *family.shared_nodes) for device in devices))
+    return nodes - family.needs(devices, case).barred if devices and case.has_fresh_specs else nodes
 
 
 def yields_to_shared_dev(case, family, selections):

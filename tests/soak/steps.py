@@ -58,14 +58,16 @@ class Step:
 
     def variables(self):
         gpus, tasks = self.allocated("gpu"), str(len(self.tasks))
-        return {
+        nics = {"SLURM_STEP_NICS": self.ids("nic", self.tasks[0])} if "nic" in self.resources else {}
+        return nics | {
             "SLURM_JOB_ID": JOB,
             "SLURM_STEP_ID": "0",
             "SLURMD_NODENAME": NODE,
             "SLURM_NTASKS": tasks,
             "SLURM_STEP_NUM_TASKS": tasks,
             "SLURM_GPUS_PER_TASK": str(len(gpus) // len(self.tasks)),
-            "SLURM_GPUS_ON_NODE": str(len(gpus)),
+            # Slurm counts a divided GPU's instances.
+            "SLURM_GPUS_ON_NODE": str(sum(len(gpu.instances) or 1 for gpu in gpus)),
             "SLURM_STEP_GPUS": self.ids("gpu", gpus if self.lists_every_gpu else self.tasks[0]),
         }
 

@@ -1,17 +1,17 @@
 """What each fault of the host means for one family's share."""
 
-import os
-
 from .causes import Cause, about_node
 from .devices import nodes_of, with_instances
 from .families import FAMILIES
 from .faults import BadNode, DanglingLink, Departure, NoDriver, Unreadable
-from .standing import STANDS_ASIDE, VERIFIES
+from .standing import INJECTS, STANDS_ASIDE, VERIFIES
 
 
 def weigh(share, fault):
     if share.standing != STANDS_ASIDE:
         WEIGHERS[type(fault)](share, fault)
+    elif share.hides_in_sysfs and not share.selections and isinstance(fault, Unreadable):
+        weigh_unreadable(share, fault)
 
 
 def parts_of(device, devices):
@@ -55,22 +55,40 @@ def weigh_dangling_link(share, fault):
 
 
 def weigh_departure(share, fault):
-    lose(share, fault.device, f"{fault.device} left during the start")
+    device, why = fault.device, f"{fault.device} left during the start"
+    if device.family is not share.family:
+        return
+    if fault.moment == "exec" and not (share.refuses and share.standing == INJECTS):
+        # The wrapper has promised nothing, so the hook's indices count the devices that remain.
+        share.must, share.may = [], [*share.may, *share.must, Cause(why, blinds=True)]
+        return
+    # The docs promise no last look at a default's devices.
+    lose(share, device, why, certain=not share.by_default)
+    if share.family.class_directory and share.hides_in_sysfs and device in share.bystanders():
+        share.may.append(Cause(f"{why}, and was to stay in sysfs", (device.name,), blinds=True))
 
 
 def weigh_unreadable(share, fault):
     """Never a must: the probe shows whether devhook found the whole set some other way."""
-    if may_depend_on(share, fault) or (share.uses_auto and may_sway_auto(share, fault)):
-        words = ("/".join(fault.path.split("/")[-2:]), os.strerror(fault.error))
-        share.may.append(Cause(f"{fault.path} cannot be read", words, blinds=True))
+    if may_depend_on(share, fault) or may_sway_auto(share, fault) or is_numa_of_unused_gpu(share, fault):
+        share.may.append(Cause(f"{fault.path} cannot be read", fault.words, blinds=True))
 
 
 def may_sway_auto(share, fault):
     device = fault.device
+    if not share.uses_auto:
+        return False
     if device is None:
         return any(fault.path in (*f.listings, *f.shared_files) for f in FAMILIES if f.is_gpu)
-    # ALLOW-EITHER: this has the numa_node of a GPU that the container does not get.
-    return device in share.pool or device.family.is_gpu
+    if share.anchors is None:
+        return device in share.pool or device.family.is_gpu
+    return device in share.pool or bool(parts_of(device, share.anchors))
+
+
+def is_numa_of_unused_gpu(share, fault):
+    # ALLOW-EITHER: `auto` has no need of that file, so this should be no cause.
+    says_auto = any(selection.auto for selection in (*share.case.selections, *share.case.defaults))
+    return says_auto and fault.path.endswith("/numa_node") and fault.device.family.is_gpu
 
 
 def may_depend_on(share, fault):
@@ -84,6 +102,8 @@ def may_depend_on(share, fault):
         return True
     if device.family is not family:
         return False
+    if share.case.step and family.resource in share.case.step.resources and fault.path in device.files:
+        return True  # It tells which node is the device's, and so whose the device is.
     # Without the file, there is no telling that this is the device that was named, excluded or denied.
     aliases = (pair for each in with_instances([device]) for pair in each.aliases.items())
     hidden = {alias for alias, source in aliases if source == fault.path}

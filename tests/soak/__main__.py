@@ -37,7 +37,7 @@ def main():
         if tally.total["starts"] % 1000 == 0:
             print(f"{tally.total['starts']} starts so far", flush=True)
     starts, seconds = tally.total["starts"], time.monotonic() - began
-    print(f"{tally}\nseed {options.seed}: {seconds:.0f} s, {starts / seconds:.1f} starts a second")
+    print(f"{tally}\nseed {options.seed}: {seconds:.0f} s, {60 * starts / seconds:.0f} starts a minute")
     sys.exit(any(tally.total[verdict] for verdict in FAILURES))
 
 

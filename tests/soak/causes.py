@@ -14,9 +14,14 @@ class Cause:
     lost_node: str = ""
     # Whether devhook may then know nothing of the family, and so give and hide none of it.
     blinds: bool = False
+    # Whether it may take effect with no word said.
+    silent: bool = False
 
     def is_named_in(self, text):
         return bool(text) and all(word in text for word in self.words)
+
+
+UNKNOWN_SELECTOR = Cause("a selector is unknown")
 
 
 def about_node(why, path):

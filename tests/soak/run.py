@@ -20,6 +20,7 @@ WORKERS = len(os.sched_getaffinity(0)) + 1
 
 @dataclass
 class Result:
+    number: int
     route: str
     cgroup_version: int
     verdict: str
@@ -59,7 +60,7 @@ def run_on_one_host(seed, numbers, library):
                 verdict, reasons = judge(case, outcome)
                 story = story_of(seed, number, version, case, outcome, verdict, reasons)
                 results.append(
-                    Result(case.route, version, verdict, outcome.departed, features_of(case), story)
+                    Result(number, case.route, version, verdict, outcome.departed, features_of(case), story)
                 )
                 if outcome.host_changes:
                     break

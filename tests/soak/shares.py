@@ -1,7 +1,7 @@
 """One family's share of a start: the devices that the request means, and what is wrong with the request."""
 
 from .affinity import possible_choices
-from .causes import Cause, about_node
+from .causes import UNKNOWN_SELECTOR, Cause, about_node
 from .devices import Needs, nodes_of, with_instances
 from .faults import DanglingLink, NoDriver, Unreadable
 from .requests import DEFAULT
@@ -76,7 +76,7 @@ class Share:
     def give(self):
         for selection in self.selections:
             if selection.unknown:
-                self.must.append(Cause("a selector is unknown"))
+                self.must.append(UNKNOWN_SELECTOR)
             self.take_named(selection)
             if selection.everything:
                 self.check_count(selection)
@@ -142,7 +142,7 @@ class Share:
         for selection in self.selections:
             if selection.unknown:
                 # `all` passes in a pod, and yet an unknown selector refuses even beside it.
-                (self.may if selection.everything else self.must).append(Cause("a selector is unknown"))
+                (self.may if selection.everything else self.must).append(UNKNOWN_SELECTOR)
             self.take_named(selection)
         self.undecided = [device for device in self.held if device not in self.granted]
         self.may += [Cause(f"{device} is denied") for device in self.undecided if self.case.denies(device)]
@@ -151,7 +151,7 @@ class Share:
         needs = self.needs_if_given(bound)
         # A plugin need not give the nodes that a device computes without.
         vital = {node for device in bound for node in device.nodes[: None if device.parent else 1]}
-        vital |= needs.required.intersection(self.family.shared_nodes)
+        vital |= needs.required.intersection(self.family.shared_nodes) - {"/dev/nvidia-uvm-tools"}
         self.needs = Needs(vital)
         self.must += [about_node(f"{node} is not in the pod", node) for node in sorted(vital - self.given)]
         every = self.needs_if_given([*self.granted, *self.held])

@@ -1,6 +1,6 @@
 """What each fault of the host means for one family's share."""
 
-from .causes import Cause, about_node
+from .causes import UNKNOWN_SELECTOR, Cause, about_node
 from .devices import nodes_of, with_instances
 from .families import FAMILIES
 from .faults import BadNode, DanglingLink, Departure, NoDriver, Unreadable
@@ -52,6 +52,8 @@ def weigh_no_driver(share, fault):
 def weigh_dangling_link(share, fault):
     node = fault.device.entries[fault.target]
     lose(share, fault.device, f"{fault.target} has gone", node is None or node in share.needs.required)
+    if is_unallocated(share, fault.device):
+        share.may.append(Cause(f"{fault.target} has gone, and may have been the job's"))
 
 
 def weigh_departure(share, fault):
@@ -60,10 +62,13 @@ def weigh_departure(share, fault):
         return
     if fault.moment == "exec" and not (share.refuses and share.standing == INJECTS):
         # The wrapper has promised nothing, so the hook's indices count the devices that remain.
-        share.must, share.may = [], [*share.may, *share.must, Cause(why, blinds=True)]
+        share.must, share.may = [], [*share.may, *share.must, Cause(why, blinds=True, silent=True)]
         return
-    # The docs promise no last look at a default's devices.
-    lose(share, device, why, certain=not share.by_default)
+    if share.by_default:
+        # The docs promise no last look at a default's devices.
+        share.may.append(Cause(why, lost_devices=parts_of(device, share.granted), silent=True))
+    else:
+        lose(share, device, why)
     if share.family.class_directory and share.hides_in_sysfs and device in share.bystanders():
         share.may.append(Cause(f"{why}, and was to stay in sysfs", (device.name,), blinds=True))
 
@@ -72,6 +77,10 @@ def weigh_unreadable(share, fault):
     """Never a must: the probe shows whether devhook found the whole set some other way."""
     if may_depend_on(share, fault) or may_sway_auto(share, fault) or is_numa_of_unused_gpu(share, fault):
         share.may.append(Cause(f"{fault.path} cannot be read", fault.words, blinds=True))
+        if share.standing == VERIFIES and UNKNOWN_SELECTOR in share.must:
+            # The file may have told of it, and what cannot be resolved in a pod passes unchecked.
+            share.must = [cause for cause in share.must if cause is not UNKNOWN_SELECTOR]
+            share.may.append(UNKNOWN_SELECTOR)
 
 
 def may_sway_auto(share, fault):

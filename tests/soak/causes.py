@@ -21,8 +21,5 @@ class Cause:
         return bool(text) and all(word in text for word in self.words)
 
 
-UNKNOWN_SELECTOR = Cause("a selector is unknown")
-
-
 def about_node(why, path):
     return Cause(why, (os.path.basename(path),), lost_node=path)

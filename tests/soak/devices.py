@@ -68,6 +68,11 @@ class Device:
         """The device whose faults are this one's too."""
         return self.parent or self
 
+    @property
+    def telling_nodes(self):
+        """Those by which a cgroup or a device plugin gives it."""
+        return self.nodes if self.parent else self.nodes[:1]
+
 
 def with_instances(devices):
     return [each for device in devices for each in (device, *device.instances)]
@@ -88,5 +93,5 @@ class Needs:
     closed: set = field(default_factory=set)
     # Left out because policy says so.
     barred: set = field(default_factory=set)
-    # Why a refusal is allowed, where the docs leave it open.
+    # The causes for which a refusal is allowed, where the docs leave it open.
     doubts: list = field(default_factory=list)

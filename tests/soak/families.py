@@ -3,6 +3,7 @@
 A family adds random devices to a host, and says which of them a variable counts and what makes each whole.
 """
 
+from .causes import Cause
 from .devices import Device, Needs, Place, Port, nodes_of, random_place
 
 PCI_LISTING = "/sys/bus/pci/devices"
@@ -140,7 +141,8 @@ class Rdma(Family):
                 level = case.policy[self.name].get(role, "auto")
                 nodes = [node for node in device.nodes if role in node]
                 if level == "required" and not nodes:
-                    needs.doubts.append(f"policy requires {role}, and the kernel has none for {device}")
+                    why = f"policy requires {role}, and the kernel has none for {device}"
+                    needs.doubts.append(Cause(why, lost_devices=[device]))
                 if level == "never":
                     needs.barred.update(nodes)
                     continue

@@ -1,7 +1,7 @@
 """One family's share of a start: the devices that the request means, and what is wrong with the request."""
 
 from .affinity import possible_choices
-from .causes import UNKNOWN_SELECTOR, Cause, about_node
+from .causes import Cause, about_node
 from .devices import Needs, nodes_of, with_instances
 from .faults import DanglingLink, NoDriver, Unreadable
 from .requests import DEFAULT
@@ -76,7 +76,7 @@ class Share:
     def give(self):
         for selection in self.selections:
             if selection.unknown:
-                self.must.append(UNKNOWN_SELECTOR)
+                self.must.append(Cause("a selector is unknown"))
             self.take_named(selection)
             if selection.everything:
                 self.check_count(selection)
@@ -88,7 +88,7 @@ class Share:
         wanted = dict.fromkeys(with_instances(self.granted))
         self.granted = [device for device in wanted if device not in excluded and self.is_on_offer(device)]
         self.needs = self.family.needs(self.granted, self.case)
-        self.may += map(Cause, self.needs.doubts + self.needs_if_given(self.undecided).doubts)
+        self.may += self.needs.doubts + self.needs_if_given(self.undecided).doubts
         for causes, needs in ((self.must, self.needs), (self.may, self.needs_if_given(self.undecided))):
             closed = (node for node in sorted(needs.required) if not self.case.can_open(node))
             causes += [about_node(f"{node} is closed to the user", node) for node in closed]
@@ -142,7 +142,7 @@ class Share:
         for selection in self.selections:
             if selection.unknown:
                 # `all` passes in a pod, and yet an unknown selector refuses even beside it.
-                (self.may if selection.everything else self.must).append(UNKNOWN_SELECTOR)
+                (self.may if selection.everything else self.must).append(Cause("a selector is unknown"))
             self.take_named(selection)
         self.undecided = [device for device in self.held if device not in self.granted]
         self.may += [Cause(f"{device} is denied") for device in self.undecided if self.case.denies(device)]
@@ -150,13 +150,14 @@ class Share:
         bound = [*self.granted, *(device for device in self.held if device in counted or not counted)]
         needs = self.needs_if_given(bound)
         # A plugin need not give the nodes that a device computes without.
-        vital = {node for device in bound for node in device.nodes[: None if device.parent else 1]}
+        vital = {node for device in bound for node in device.telling_nodes}
         vital |= needs.required.intersection(self.family.shared_nodes) - {"/dev/nvidia-uvm-tools"}
         self.needs = Needs(vital)
         self.must += [about_node(f"{node} is not in the pod", node) for node in sorted(vital - self.given)]
-        every = self.needs_if_given([*self.granted, *self.held])
+        allocated = [device for device in self.case.pod.allocated if device.family is self.family]
+        every = self.needs_if_given([*self.granted, *allocated])
         self.may += [about_node(f"{n} is not in the pod", n) for n in sorted(every.required - self.given)]
-        self.may += map(Cause, every.doubts)
+        self.may += every.doubts
 
     def gpus(self):
         """Those that `auto` is to be near, or None where the docs leave that open."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .devices import nodes_of, with_instances
+from .devices import with_instances
 from .families import NVIDIA, RDMA
 
 JOB, NODE = "26", "gpu01"
@@ -50,8 +50,7 @@ class Step:
 
     def denied_nodes(self, task):
         others = [device for devices in self.resources.values() for device in devices if device not in task]
-        instances = (each for each in with_instances(others) if each.parent)
-        return {device.nodes[0] for device in others} | nodes_of(instances)
+        return {node for device in with_instances(others) for node in device.telling_nodes}
 
     def ids(self, resource, devices):
         return ",".join(str(n) for n, device in enumerate(self.resources[resource]) if device in devices)

@@ -1,7 +1,7 @@
 """What each fault of the host means for one family's share."""
 
-from .causes import UNKNOWN_SELECTOR, Cause, about_node
-from .devices import nodes_of, with_instances
+from .causes import Cause, about_node
+from .devices import with_instances
 from .families import FAMILIES
 from .faults import BadNode, DanglingLink, Departure, NoDriver, Unreadable
 from .standing import INJECTS, STANDS_ASIDE, VERIFIES
@@ -39,10 +39,11 @@ def weigh_bad_node(share, fault):
         share.must.append(cause)
     elif fault.path in needs.optional | needs.closed | open_needs.required | open_needs.closed:
         share.may.append(cause)
-    unallocated = [d for d in with_instances(share.case.host.devices) if is_unallocated(share, d)]
-    if fault.path in nodes_of(unallocated):
-        # ALLOW-EITHER: this has `all` with a missing node of a GPU that the step was not allocated.
-        share.may.append(cause)
+    for device in with_instances(share.case.outside):
+        if is_unallocated(share, device) and fault.path in device.telling_nodes:
+            # ALLOW-EITHER: this has `all` with a missing node of a GPU that the step was not allocated.
+            share.may.append(cause)
+            share.undecided += with_instances([device.card])
 
 
 def weigh_no_driver(share, fault):
@@ -54,6 +55,7 @@ def weigh_dangling_link(share, fault):
     lose(share, fault.device, f"{fault.target} has gone", node is None or node in share.needs.required)
     if is_unallocated(share, fault.device):
         share.may.append(Cause(f"{fault.target} has gone, and may have been the job's"))
+        share.undecided.append(fault.device)
 
 
 def weigh_departure(share, fault):
@@ -77,10 +79,6 @@ def weigh_unreadable(share, fault):
     """Never a must: the probe shows whether devhook found the whole set some other way."""
     if may_depend_on(share, fault) or may_sway_auto(share, fault) or is_numa_of_unused_gpu(share, fault):
         share.may.append(Cause(f"{fault.path} cannot be read", fault.words, blinds=True))
-        if share.standing == VERIFIES and UNKNOWN_SELECTOR in share.must:
-            # The file may have told of it, and what cannot be resolved in a pod passes unchecked.
-            share.must = [cause for cause in share.must if cause is not UNKNOWN_SELECTOR]
-            share.may.append(UNKNOWN_SELECTOR)
 
 
 def may_sway_auto(share, fault):

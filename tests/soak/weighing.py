@@ -4,14 +4,27 @@ from .causes import Cause, about_node
 from .devices import with_instances
 from .families import FAMILIES
 from .faults import BadNode, DanglingLink, Departure, NoDriver, Unreadable
-from .standing import INJECTS, STANDS_ASIDE, VERIFIES
+from .standing import INJECTS, STANDS_ASIDE, VERIFIES, VOUCHES
 
 
 def weigh(share, fault):
     if share.standing != STANDS_ASIDE:
         WEIGHERS[type(fault)](share, fault)
-    elif share.hides_in_sysfs and not share.selections and isinstance(fault, Unreadable):
-        weigh_unreadable(share, fault)
+    elif isinstance(fault, Unreadable) and reads_all_the_same(share, fault):
+        share.may.append(cannot_read(fault))
+
+
+def reads_all_the_same(share, fault):
+    """Whether devhook needs the file, though it stands aside."""
+    if not share.selections:
+        return share.hides_in_sysfs and may_depend_on(share, fault)
+    # A read error may hide that the host has no such hardware, and devhook then acts on the variable.
+    has_none = not share.case.devices_of(share.family)
+    return has_none and (fault.path in share.family.listings or fault.path.endswith(("/vendor", "/class")))
+
+
+def cannot_read(fault):
+    return Cause(f"{fault.path} cannot be read", fault.words, blinds=True)
 
 
 def parts_of(device, devices):
@@ -34,6 +47,9 @@ def weigh_bad_node(share, fault):
     if share.standing == VERIFIES:
         return  # The pod's nodes are its own.
     cause, needs = about_node(f"{fault.path} is {fault.how}", fault.path), share.needs
+    if share.standing == VOUCHES and share.case.has_fresh_specs:
+        # `devhook cdi` leaves out the whole device.
+        cause.lost_devices = [d for d in share.granted if fault.path in (*d.nodes, *d.family.shared_nodes)]
     open_needs = share.needs_if_given(share.undecided)
     if fault.path in needs.required:
         share.must.append(cause)
@@ -78,7 +94,7 @@ def weigh_departure(share, fault):
 def weigh_unreadable(share, fault):
     """Never a must: the probe shows whether devhook found the whole set some other way."""
     if may_depend_on(share, fault) or may_sway_auto(share, fault) or is_numa_of_unused_gpu(share, fault):
-        share.may.append(Cause(f"{fault.path} cannot be read", fault.words, blinds=True))
+        share.may.append(cannot_read(fault))
 
 
 def may_sway_auto(share, fault):

@@ -52,7 +52,7 @@ class Due:
         self.possible = [*share.granted, *share.undecided]
         if self.is_blind:
             # Indices may then count other devices. A limit still holds.
-            self.possible = list(filter(share.is_on_offer, with_instances(self.case.host.of(self.family))))
+            self.possible += filter(share.is_on_offer, with_instances(self.case.host.of(self.family)))
         needs = share.needs_if_given(self.possible)
         self.tolerated = share.given.copy()
         if share.standing == INJECTS:

@@ -95,6 +95,11 @@ def weigh_unreadable(share, fault):
     """Never a must: the probe shows whether devhook found the whole set some other way."""
     if may_depend_on(share, fault) or may_sway_auto(share, fault) or is_numa_of_unused_gpu(share, fault):
         share.may.append(cannot_read(fault))
+    step, gpu = share.case.step, fault.device
+    if step and gpu and gpu.family is share.family and gpu.instances and fault.path in gpu.files:
+        # With no sign of MIG mode left, devhook may plan for the whole step after all.
+        share.undecided += [each for each in step.allocated("gpu") if each in share.case.outside]
+        share.must, share.may = [], share.may + share.must
 
 
 def may_sway_auto(share, fault):

@@ -8,7 +8,7 @@ from .weighing import weigh
 
 
 class Expectation:
-    def __init__(self, case, departed):
+    def __init__(self, case, departed, warnings=""):
         self.case, self.shares, gpus = case, [], []
         # The GPUs come first, since `auto` follows them.
         for family in sorted(FAMILIES, key=lambda family: not family.is_gpu):
@@ -16,6 +16,9 @@ class Expectation:
             for fault in case.faults:
                 if departed or fault is not case.departure:
                     weigh(share, fault)
+            if share.standing == VERIFIES and any(c.blinds and c.is_named_in(warnings) for c in share.may):
+                # A pod that cannot be checked starts, and is told so.
+                share.must, share.may = [], share.may + share.must
             if family.is_gpu:
                 gpus = None if gpus is None or share.gpus() is None else gpus + share.gpus()
             self.shares.append(share)

@@ -43,6 +43,16 @@ def is_unallocated(share, device):
     return takes_any and device.family is share.family and device.card in share.case.outside
 
 
+def is_known_to_be_anothers(share, device):
+    """Slurm's ids tell, where all else can be read and no GPU is divided."""
+    step, resource = share.case.step, device.family.resource
+    if not step or resource not in step.resources or len(share.case.faults) > 1:
+        return False
+    is_told = step.controller_answers or (resource == "gpu" and step.lists_every_gpu)
+    is_divided = any(each.instances for each in step.resources[resource])
+    return is_told and not is_divided and device not in step.allocated(resource)
+
+
 def weigh_bad_node(share, fault):
     if share.standing == VERIFIES:
         return  # The pod's nodes are its own.
@@ -56,8 +66,8 @@ def weigh_bad_node(share, fault):
     elif fault.path in needs.optional | needs.closed | open_needs.required | open_needs.closed:
         share.may.append(cause)
     for device in with_instances(share.case.outside):
-        if is_unallocated(share, device) and fault.path in device.telling_nodes:
-            # ALLOW-EITHER: this has `all` with a missing node of a GPU that the step was not allocated.
+        is_unknown = is_unallocated(share, device) and not is_known_to_be_anothers(share, device)
+        if is_unknown and fault.path in device.telling_nodes:
             share.may.append(cause)
             share.undecided += with_instances([device.card])
 
@@ -93,7 +103,7 @@ def weigh_departure(share, fault):
 
 def weigh_unreadable(share, fault):
     """Never a must: the probe shows whether devhook found the whole set some other way."""
-    if may_depend_on(share, fault) or may_sway_auto(share, fault) or is_numa_of_unused_gpu(share, fault):
+    if may_depend_on(share, fault) or may_sway_auto(share, fault):
         share.may.append(cannot_read(fault))
     step, gpu = share.case.step, fault.device
     if step and gpu and gpu.family is share.family and gpu.instances and fault.path in gpu.files:
@@ -111,12 +121,6 @@ def may_sway_auto(share, fault):
     if share.anchors is None:
         return device in share.pool or device.family.is_gpu
     return device in share.pool or bool(parts_of(device, share.anchors))
-
-
-def is_numa_of_unused_gpu(share, fault):
-    # ALLOW-EITHER: `auto` has no need of that file, so this should be no cause.
-    says_auto = any(selection.auto for selection in (*share.case.selections, *share.case.defaults))
-    return says_auto and fault.path.endswith("/numa_node") and fault.device.family.is_gpu
 
 
 def may_depend_on(share, fault):

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from devhook.errors import REQUEST, Finding, shorten
 from devhook.families import family_named
-from devhook.model.checks import CONTAINER, GRANTED_BY_OTHERS, MEMLOCK, OVER_ALLOCATION
+from devhook.model.checks import CONTAINER, DEVICE_NODE, GRANTED_BY_OTHERS, MEMLOCK, OVER_ALLOCATION, WITHHELD
 from devhook.model.grant import ADAPTER, DEFER, GUEST_DEVICE, INJECT, Grant
 from devhook.model.selection import device_key
 
 # MPI and NCCL register far more than the usual 64 KiB or 8 MiB, and a guest pins all of its memory.
 LOW_MEMLOCK = 1 << 30
+_RENEW = "run `devhook cdi` again"
 # How the SR-IOV device plugin and KubeVirt say what they allocated.
 _PLUGIN_VARIABLES = ("PCIDEVICE_", "PCI_RESOURCE_", "MDEV_PCI_RESOURCE_")
 
@@ -61,7 +62,24 @@ def ownerless_nodes(grant: Grant) -> Iterator[Finding]:
     """Its device has lost its driver or left, or a plugin or CDI spec remembers an older number."""
     for path in grant.scan.ownerless if grant.choice.mode != DEFER else ():
         text = f"the container was given it, but no {family_named(grant.family).noun} of this host has it"
-        yield GRANTED_BY_OTHERS.finding(path, text, "devhook doctor; then renew what grants it")
+        if _has_all_by_cdi(grant):
+            yield DEVICE_NODE.finding(path, text, f"devhook doctor; then {_RENEW}")
+        else:
+            yield GRANTED_BY_OTHERS.finding(path, text, "devhook doctor; then renew what grants it")
+
+
+def denied_since(grant: Grant) -> Iterator[Finding]:
+    """A CDI spec that is older than the policy goes on giving what the policy has taken back."""
+    terms = grant.terms
+    if _has_all_by_cdi(grant) and not terms.target.has_every_device:
+        for device in filter(terms.denies, grant.scan.devices):
+            for node in (node for node in device.nodes if node.path in terms.target.given.paths):
+                text = f"policy does not hand out {node.path}, which the container was given"
+                yield WITHHELD.finding(device.label, text, _RENEW)
+
+
+def _has_all_by_cdi(grant: Grant) -> bool:
+    return grant.terms.target.by_cdi and any(selection.all for selection in grant.choice.selections)
 
 
 def over_allocation(grant: Grant) -> Iterator[Finding]:
@@ -84,4 +102,4 @@ def over_allocation(grant: Grant) -> Iterator[Finding]:
         yield OVER_ALLOCATION.finding(" ".join(map(str, choice.selections)), text, remedy)
 
 
-SHARED = (memlock, plugins_allocation, ownerless_nodes, over_allocation)
+SHARED = (memlock, plugins_allocation, ownerless_nodes, denied_since, over_allocation)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from devhook.errors import NOTE, Finding, shorten
-from devhook.model.checks import BAD_REQUEST, EXPECT, HOST, REQUEST_READING
+from devhook.errors import NOTE, WARN, Finding, shorten
+from devhook.model.checks import BAD_REQUEST, EXPECT, HOST, REQUEST_READING, UNREADABLE
 from devhook.model.device import Device
 from devhook.model.grant import INJECT, OBSERVE, VERIFY, Choice, Edits, Peers, Scan, Terms
 from devhook.model.selection import Key, Selection
@@ -92,6 +92,9 @@ def select(selection: Selection, catalog: Catalog, terms: Terms, mode: str) -> C
 def _unknown(selection: Selection, keys: list[Key], catalog: Catalog, mode: str) -> Finding:
     listed = shorten(", ".join(repr(shorten(str(key), 60)) for key in keys), 400)
     subject = f"{selection.variable} entry {listed}"
+    unread = next((device.doubt for device in catalog.devices if device.doubt), "")
+    if mode != INJECT and unread and not selection.all:
+        return UNREADABLE.finding(subject, f"it is not verified: {unread}", "start it again; dmesg", WARN)
     if mode != INJECT and (catalog.doubt or selection.all):
         reason = catalog.doubt or "it stands beside `all`"
         return BAD_REQUEST.finding(subject, f"it is not verified: {reason}", level=NOTE)

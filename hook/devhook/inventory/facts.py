@@ -92,7 +92,7 @@ def _may_have_driver(host: Host, family: Family) -> bool:
 def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:
     try:
         scan = family.steps().read(host, terms)
-        if terms.holding:
+        if terms.holding or (terms.target.by_cdi and terms.selections and not terms.target.has_every_device):
             scan = scan._replace(ownerless=tuple(_ownerless(host, family, terms, scan)))
         if placing or terms.surveying:
             devices, idle = (tuple(_placed(host, d) for d in group) for group in (scan.devices, scan.idle))

@@ -47,6 +47,10 @@ class Given(NamedTuple):
         """Granted on purpose: by name, or by a cgroup rule on top of the host's /dev."""
         return (self.rules is not None or self.presents(node)) and self.reaches(node)
 
+    def has_own(self, node: Node) -> bool:
+        """Its spec makes the node, so that the host's being missing or stale does not matter."""
+        return bool(node.fault) and node.path in self.paths
+
     def reaches(self, node: Node) -> bool:
         there = self.whole_dev or self.presents(node)
         return there and self.permits(node) and not node.fault and node.denial != errno.EPERM

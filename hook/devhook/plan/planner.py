@@ -21,7 +21,7 @@ def plan_grants(facts: Facts) -> list[Grant]:
     for name, (terms, scan) in facts.items():
         family = family_named(name)
         if scan.failure:
-            matters = terms.selections or family.role in needed
+            matters = terms.selections or terms.hides or terms.holding or family.role in needed
             failure = scan.failure if matters else scan.failure._replace(level=NOTE)
             is_asked = (terms.selections and not terms.by_default) or family.role in asked
             choice = Choice(DEFER if is_asked else OBSERVE)

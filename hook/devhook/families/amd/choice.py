@@ -8,7 +8,7 @@ from devhook.families.amd import AMD, step
 from devhook.families.amd.scan import toolkit_follows
 from devhook.families.defaults import Catalog, shortfall
 from devhook.model.checks import DEVICE_NODE
-from devhook.model.device import Device
+from devhook.model.device import Device, Node
 from devhook.model.grant import OBSERVE, Choice, Edits, Peers, Scan, Terms
 
 # A job that has one of these was allocated GPUs.
@@ -45,7 +45,11 @@ def _held(scan: Scan, terms: Terms) -> tuple[Device, ...]:
     """Those that it can compute on without devhook."""
     given, (kfd,) = terms.target.given, scan.shared
     by_slurm = terms.target.under_slurm and any(sign in terms.env for sign in _SLURM_SIGNS)
-    has = given.reaches if by_slurm or terms.selections else given.holds
+    opens = given.reaches if by_slurm or terms.selections else given.holds
+
+    def has(node: Node) -> bool:
+        return opens(node) or given.has_own(node)
+
     return tuple(gpu for gpu in scan.devices if gpu.nodes and has(gpu.nodes[0])) if has(kfd) else ()
 
 

@@ -27,6 +27,10 @@ def for_whole_step(
     ours = {gpu.bdf for gpu in gpus if not gpu.foreign}
     if not ours or not (denied or any(gpu.instances for gpu in gpus)):
         return gpus, ()
+    if _is_bound(env) and (
+        unread := [fault for gpu in gpus if gpu.doubt and not gpu.nodes for fault in gpu.faults]
+    ):
+        return gpus, tuple(unread)  # Whose that one is decides what the other tasks have.
     if not (steps := _steps_gpus(host, gpus, ours, env)):
         text = "Slurm does not say which GPUs its other tasks have, so the container is planned for one task"
         remedy = "ask for GPUs with --gpus-per-node in place of --gpus-per-task"

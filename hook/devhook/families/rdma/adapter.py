@@ -47,6 +47,8 @@ class Adapter(NamedTuple):
     manages_nvlink: bool = False
     # None where the choice does not depend on them.
     ports: tuple[Port, ...] | None = None
+    # Why that failed.
+    unread_ports: Finding | None = None
     virtual: bool = False
 
 

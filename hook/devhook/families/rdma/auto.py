@@ -33,6 +33,8 @@ def nearest_adapters(
     # The admin's topology file and the job's own variable each say which adapters are for jobs.
     meant = _prefer(offered, lambda device: pci.card(device.bdf) in topology)
     meant = _prefer(meant, lambda device: not device.nodes or nccl_uses(terms, device.name))
+    if unread := [finding for device in meant if (finding := adapter_of(device).unread_ports)]:
+        return [], unread
     fabric = _main_fabric(meant)
     on_fabric = _prefer(
         meant, lambda device: _link_layers(device) <= {fabric} or fabric in _link_layers(device)

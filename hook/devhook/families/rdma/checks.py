@@ -179,13 +179,12 @@ def expected_adapters(grant: Grant) -> Iterator[Finding]:
 
 
 def withheld_nodes(grant: Grant) -> Iterator[Finding]:
-    """A CDI spec that is older than the policy goes on giving what the policy has taken back."""
+    """What gives a device may not know that policy keeps its umad or issm nodes back."""
     terms, target = grant.terms, grant.terms.target
     if target.has_every_device or not target.given.paths:
         return
-    of_all = target.by_cdi and _takes_any(grant)
-    for device in grant.scan.devices if of_all else grant.held:
-        for node in device.nodes if of_all and terms.denies(device) else barred_nodes(device, terms):
+    for device in grant.held:
+        for node in barred_nodes(device, terms):
             if node.path in target.given.paths:
                 text = f"policy does not hand out {node.path}, which the container was given"
                 remedy = "run `devhook cdi` again" if target.by_cdi else "correct what grants it"

@@ -12,7 +12,7 @@ from devhook.families.rdma.links import read_ports
 from devhook.families.rdma.sysfs import SHARED_NAMESPACES, read_adapters
 from devhook.host import Host, pci
 from devhook.host.nodes import misc_node
-from devhook.model.checks import in_flux
+from devhook.model.checks import in_flux, unreadable
 from devhook.model.device import Device, Node
 from devhook.model.grant import ACCELERATOR, START, Grant, Scan, Terms
 
@@ -95,9 +95,8 @@ def _with_ports(host: Host, device: Device, view: View, auto: bool, terms: Terms
     if ports is None and (auto or terms.expect["active_ports"]):
         try:
             ports = read_ports(host, adapter.entries[0])
-        except OSError:
-            if auto and terms.offers(device):
-                raise
+        except OSError as error:
+            adapter = adapter._replace(unread_ports=unreadable(device.label, error))
     virtual = auto and bool(device.bdf) and bool(host.readlink(f"{device.path}/physfn"))
     return device._replace(facts=adapter._replace(ports=ports, virtual=virtual))
 

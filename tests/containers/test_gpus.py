@@ -251,10 +251,10 @@ def test_ordinary_cuda_image_starts_with_a_warning_at_most(machine):
     bundle = gpus(machine, "all", NVIDIA_DRIVER_CAPABILITIES="all", NVIDIA_REQUIRE_CUDA="cuda>=12.4").run_as(
         1000
     )
-    done = bundle.run(PROBE + "echo is $(stat -c %i /usr/bin/nvidia-smi)")
+    done = bundle.run(PROBE + "echo is $(readlink /bin/nvidia-smi)")
 
     assert usable(done) == {"nvidia0", "nvidia1", "nvidia2", "nvidia3", *CONTROL}
-    assert rows(done, "is") == [[str(machine.path("/usr/bin/nvidia-smi").stat().st_ino)]]
+    assert rows(done, "is") == [["/.devhook-driver/nvidia-smi"]]
 
 
 def test_gpu_that_has_fallen_off_the_bus_refuses_and_its_neighbours_start(machine):

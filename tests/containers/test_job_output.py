@@ -80,5 +80,6 @@ def test_nodes_that_share_a_home_limit_a_devices_fault_too_and_each_step_hears_a
     for rank in range(500, 506):
         node.start(rank, 1000, MELLANOX_VISIBLE_DEVICES="5")
     node.start(999, 1000, step=1, **WARNS)
+    node.start(999, 1000, MELLANOX_VISIBLE_DEVICES="5", SLURM_RESTART_COUNT="1")
 
-    assert ["port-down" in call for call in node.told()] == [True] * VOICES + [False]
+    assert ["port-down" in call for call in node.told()] == [True] * VOICES + [False, True]

@@ -19,8 +19,8 @@ ICD, FIRMWARE = "/etc/OpenCL/vendors/nvidia.icd", f"/lib/firmware/nvidia/{DRIVER
 PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 # What a program could tell a GPU by.
 LOOK = f"""
-cuda-program; ldconfig -p; [ -x /usr/bin/nvidia-smi ] && echo nvidia-smi runs
-for file in {ICD} {PROFILE} /usr/share/glvnd/egl_vendor.d/* /usr/lib/*/libcuda.so {FIRMWARE}/*; do
+cuda-program; ldconfig -p; command -v nvidia-smi; nvidia-smi; echo nvidia-smi gives $?
+for file in {ICD} {PROFILE} /usr/share/glvnd/egl_vendor.d/* {FIRMWARE}/*; do
     [ ! -e $file ] || echo has $file $(stat -Lc %s $file)
 done
 """
@@ -54,10 +54,10 @@ class Root:
 
     def __init__(self, machine, runtime="runc"):
         self.machine, self.bundle = machine, Bundle(machine, runtime)
-        self.path, self._env = self.bundle.rootfs, self.bundle.process["env"]
+        self.path, self.env = self.bundle.rootfs, self.bundle.process["env"]
 
     def run(self, script=LOOK, gpu=False, before=()):
-        self.bundle.process["env"] = [*self._env, *(f"{k}={v}" for k, v in EVERYTHING.items() if gpu)]
+        self.bundle.process["env"] = [*self.env, *(f"{k}={v}" for k, v in EVERYTHING.items() if gpu)]
         return self.bundle.run(script, before)
 
     def look(self, gpu=False):
@@ -76,21 +76,40 @@ def test_images_own_libcuda_and_cache_are_back_without_a_gpu(machine, runtime):
 
     for _ in range(2):
         served = root.look(gpu=True)
-        assert served.startswith("CUDA 12040\n") and "libnvidia-ml.so.1 (" in served and "smi runs" in served
+        assert (
+            served.startswith("CUDA 12040\n") and "libnvidia-ml.so.1 (" in served and "smi gives 0" in served
+        )
         assert all(f"has {path}" in served for path in (ICD, PROFILE, f"{FIRMWARE}/gsp.bin"))
         assert (root.look(), cache.read_bytes()) == (before, own)
 
 
-def test_ldconfig_works_with_a_gpu_and_afterwards_has_nothing_to_say(machine):
+@pytest.mark.parametrize("stubs_come", ["first", "last"])
+def test_ldconfig_works_with_a_gpu_and_afterwards_has_nothing_to_say(machine, stubs_come):
     root = Root(machine)
-    with_stub(machine, root.path)
-    before = root.look()
+    libraries = with_stub(machine, root.path).removeprefix(root.path)
+    if stubs_come == "last":
+        machine.write(f"{root.path}/etc/ld.so.conf", f"{libraries}\n/opt/stubs\n")
 
     assert root.run("ldconfig && cuda-program", gpu=True).stdout == "CUDA 12040\n"
 
     assert root.run("cuda-program").stdout == "CUDA 1\n"
-    assert root.run("ldconfig 2>&1").stdout == "" and root.look() == before
+    assert root.run("ldconfig 2>&1; cuda-program; ldconfig -p | grep nvidia").stdout == "CUDA 1\n"
     assert root.look(gpu=True).startswith("CUDA 12040\n")
+
+
+@pytest.mark.parametrize(
+    ("path", "place"),
+    [("/usr/local/sbin:/usr/local/bin:/usr/bin:/bin", "/usr/local/bin"), ("/usr/bin:/tools", "/usr/bin")],
+)
+def test_programs_are_on_the_path_and_outside_usr_bin_if_that_can_be(machine, path, place):
+    root = Root(machine)
+    root.env[:] = [f"PATH={path}"]
+    machine.run("cp", "-a", f"{root.path}/bin", f"{root.path}/tools", check=True)
+
+    for _ in range(2):
+        said = root.run("command -v nvidia-smi; nvidia-smi", gpu=True).stdout
+        assert said == f"{place}/nvidia-smi\nthe drivers\n"
+    assert not machine.path(f"{root.path}/usr/bin/nvidia-smi").is_symlink()
 
 
 def test_entry_point_may_write_the_icd_file(machine):
@@ -100,15 +119,16 @@ def test_entry_point_may_write_the_icd_file(machine):
     assert root.run(f"cat {ICD}", gpu=True).stdout == "libnvidia-opencl.so.1\n"
 
 
-def test_program_that_is_later_copied_over_a_placeholder_stays_and_changes_no_other(machine):
+def test_file_that_is_later_copied_over_a_placeholder_stays_and_changes_no_other(machine):
     root = Root(machine)
-    with_stub(machine, root.path)
+    libraries = with_stub(machine, root.path).removeprefix(root.path)
+    first, second = (f"{libraries}/{stem}.so.{DRIVER_VERSION}" for stem in ("libcuda", "libnvidia-ml"))
     root.look(gpu=True)
 
-    assert root.run("echo mine >/usr/bin/nvidia-smi; ldconfig 2>&1").stdout == ""
+    assert root.run(f"echo mine >{first}; grep -c mine {second}").stdout == "0\n"
 
-    assert root.run("nvidia-smi", gpu=True).stdout == "the drivers\n"
-    assert root.run("cat /usr/bin/nvidia-smi").stdout == "mine\n"
+    assert root.run("cuda-program", gpu=True).stdout == "CUDA 12040\n"
+    assert root.run(f"cat {first}").stdout == "mine\n"
 
 
 def test_starts_that_share_a_new_root_are_each_served(machine):
@@ -146,6 +166,7 @@ def test_hook_that_follows_no_link_can_mount_on_all_that_is_left(machine):
     libraries = add_glibc(machine, root.path, "debian")
     assert root.run("nvidia-smi", gpu=True).stdout == "the drivers\n"
 
+    machine.path(f"{root.path}/usr/bin").mkdir(exist_ok=True)
     points = [f"{libraries}/{stem}.so.{DRIVER_VERSION}" for stem in ("libcuda", "libnvidia-ml")]
     for point in (*points, f"{root.path}/usr/bin/nvidia-smi", f"{root.path}/usr{FIRMWARE}/gsp.bin"):
         os.close(os.open(machine.path(point), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW))

@@ -131,3 +131,49 @@ def test_restore_that_would_lose_its_devices_is_refused(machine):
 
     assert restore().stdout.startswith("restore --detach")
     assert "in a restore from a checkpoint" in refusal(restore(MELLANOX_VISIBLE_DEVICES="4"))
+
+
+def test_container_that_ran_before_the_install_keeps_its_devices(simulate, podman_on):
+    podman = podman_on(simulate(cgroup_version=1), *CURRENT, wired=False)
+    env = podman.configure()
+    podman.machine.devhook("install", "podman", env=env, check=True)
+    podman.machine.run("find", "/srv/work/podman-etc", "-name", "*-runtimes.conf", "-delete", check=True)
+    assert podman.run(FIFTH, *DETACHED, script="sleep 100").returncode == 0
+
+    podman.machine.devhook("install", "podman", env=env, check=True)
+
+    podman("update", "--cpu-shares=512", "job", check=True)
+    assert usable(podman("exec", "job", "sh", "-c", NEIGHBOURS)) == FIFTH_NODES
+
+
+def test_runtime_with_a_name_from_us_keeps_it_and_a_later_choice_is_noticed(machine, podman_on):
+    podman = podman_on(machine, wired=False)
+    machine.run("install", "-D", podman.runtime, "/srv/work/site/runc-site", check=True)
+    podman.runtime = "/srv/work/site/runc-site"
+    assert podman.install(by_path=True).run(FIFTH, *DETACHED, script="sleep 100").returncode == 0
+    later = machine.write("/etc/containers/containers.conf.d/50-site.conf", '[engine]\nruntime = "crun"\n')
+    assert "overrides the choice of a runtime" in machine.devhook("doctor", "--engine=podman").stdout
+    machine.path(later).unlink()
+
+    machine.devhook("uninstall", "podman", check=True)
+
+    assert usable(podman("exec", "job", "sh", "-c", NEIGHBOURS)) == FIFTH_NODES
+
+
+def test_runtime_that_was_asked_for_by_name_is_never_replaced_by_another(machine):
+    sandbox = machine.write("/srv/work/sandbox", "#!/bin/sh\n", 0o755)
+    machine.write("/etc/containers/containers.conf", f'[engine.runtimes]\nsandbox = ["{sandbox}"]\n')
+    machine.devhook("install", "podman", check=True)
+    assert machine.run(SCRIPT.replace("crun", "sandbox"), "--version").returncode == 0
+
+    machine.path(sandbox).unlink()
+
+    assert machine.run(SCRIPT.replace("crun", "sandbox"), "--version").returncode == 127
+
+
+def test_prefix_that_users_cannot_enter_is_refused(machine):
+    machine.path("/srv/work/closed").mkdir(0o700)
+
+    done = machine.devhook("install", "podman", "--prefix=/srv/work/closed/opt")
+
+    assert done.returncode == 2 and "users cannot enter /srv/work/closed" in done.stderr

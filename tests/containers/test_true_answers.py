@@ -202,6 +202,10 @@ def test_fabric_manager_that_runs_is_given_its_time(gpu_machine):
 
     reason, logged = drain_reason(gpu_machine)
     assert not reason and "cannot tell yet" in logged
+    snapshot = json.loads(gpu_machine.devhook("snapshot").stdout)
+    snapshot["fabric_manager"]["starting"] = False
+    later = gpu_machine.write("/tmp/later.json", json.dumps(snapshot))
+    assert "fabric is in progress" in gpu_machine.devhook("doctor", f"--host={later}").stdout
     gpu_machine.write("/usr/share/nvidia/nvswitch/fabricmanager.cfg", "LOG_LEVEL=4\nFABRIC_MODE=1\n")
     assert drain_reason(gpu_machine) == ("", "")
 

@@ -254,6 +254,8 @@ SPELLINGS = {
             f"Name=gpu MultipleFiles=/dev/dri/card{n},/dev/nvidia{n}\n" for n in (0, 3, 1, 2)
         )
     },
+    "continued in a word": {"gres.conf": "Name=gpu File=/dev/nvidia0,\\\n/dev/nvidia[3,1-2]"},
+    "every node's first": {"gres.conf": f"NodeName=gpu07 {REORDERED[1]}\n{REORDERED[0]}"},
     "types": {"gres.conf": TYPED, "slurm.conf": f"SchedulerParameters=a=1\n{NODES}"},
     "types by include": {"gres.conf": TYPED, "slurm.conf": "Include nodes.conf", "nodes.conf": NODES},
 }

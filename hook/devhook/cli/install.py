@@ -10,6 +10,7 @@ from devhook.install import containerd, containerd_config, podman, stock_hooks, 
 from devhook.install.changes import Changes, Content, Ledger, content_of
 from devhook.install.diagnosis import (
     OPEN_POLICY,
+    closed_directory,
     guard_in_use,
     is_policy_closed,
     why_it_cannot_run,
@@ -64,7 +65,10 @@ def _install(engine: str, options: Namespace) -> tuple[Changes, list[str], list[
         raise BadInput(
             f"{failure}; install devhook in a virtual environment that all can read, or as a package"
         )
-    wanted = _wanted_files(engine, options.prefix or ledger.prefix_of(engine), ledger)
+    prefix = options.prefix or ledger.prefix_of(engine)
+    if engine == "podman" and (closed := closed_directory(script_path(prefix, OCI_GUARD))):
+        raise BadInput(f"users cannot enter {closed}, so their podman would find no runtime; try: chmod a+x")
+    wanted = _wanted_files(engine, prefix, ledger)
     changes, faults = ledger.claim(engine, wanted), []
     if engine in _STARTED_BY_USERS:
         changes |= ledger.claim(engine, user_records.wanted_files(ledger))
@@ -73,6 +77,8 @@ def _install(engine: str, options: Namespace) -> tuple[Changes, list[str], list[
         faults = [f"{engine} is still not wired in: {fault}" for fault in wiring_faults(engine)]
         if engine in _STARTED_BY_USERS:
             user_records.make_directory()
+        if engine == "podman":
+            podman.note_running_containers()
     return changes, faults, [_RESTARTS[engine]] if changes and engine in _RESTARTS else []
 
 
@@ -93,7 +99,11 @@ def run_uninstall(options: Namespace) -> int:
     engine, ledger = options.engine, Ledger()
     if engine == "containerd":
         return _uninstall_containerd(options, ledger)
+    staying = podman.what_must_stay(ledger) if engine == "podman" else None
     changes, notes = ledger.release(engine), []
+    if staying:
+        changes[podman.DROP_IN] = staying
+        notes.append(f"{podman.DROP_IN} keeps the name by which existing containers know their runtime")
     if not options.dry_run:
         ledger.commit(changes)
         with suppress(BadInput):

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 from devhook.container.access import Container
 from devhook.container.holder import HOLDER, Holder, held_name
@@ -23,6 +23,7 @@ from devhook.linux.rooted import Place, Root, make_mount_point, same_mount
 from devhook.model.device import LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, HostFile
 
 _MAX_TEXT = 4096
+_PROGRAMS, _OTHER_PROGRAMS = "/usr/bin", ("/usr/local/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 
 
 def add_files(root: Root, files: list[HostFile], container: Container) -> list[str]:
@@ -41,7 +42,7 @@ class _Provider:
     def provide(self, files: list[HostFile]) -> list[str]:
         glibc = libc_directory(self.root)
         # musl searches /usr/lib. An image with no 32-bit libc has no use for 32-bit libraries.
-        directories = {LIBRARY: glibc or "/usr/lib", PROGRAM: "/usr/bin"}
+        directories = {LIBRARY: glibc or "/usr/lib"}
         if any(file.role == LIBRARY_32 for file in files):
             directories[LIBRARY_32] = libc_directory_32(self.root)
         files = [file for file in files if directories.get(file.role) != ""]
@@ -52,12 +53,13 @@ class _Provider:
         cached = []
         for file in files:
             if file.role not in directories:
-                self._attempt(file.level, partial(self._place_file, file))
+                place = self._place_program if file.role == PROGRAM else self._place_file
+                self._attempt(file.level, partial(place, file))
                 continue
             for name in file.names:
                 path = f"{directories[file.role]}/{name}"
                 is_placed = self._attempt(file.level, partial(self._place_library, file, name, path))
-                if is_placed and file.role != PROGRAM and _ldconfig_lists(file, name):
+                if is_placed and _ldconfig_lists(file, name):
                     cached.append((path, file.role == LIBRARY_32))
         if glibc and cached:
             self._attempt(
@@ -86,33 +88,66 @@ class _Provider:
             for name in file.names:
                 by_name.setdefault(name, []).append(file)
 
-        def cover(path: str) -> None:
+        def cover(path: str, is_cached: bool) -> None:
             if rival := self.root.find(path):
                 with rival:
-                    role = role_of(rival) or LIBRARY
-                    for file in by_name[path.rpartition("/")[2]]:
-                        if file.role == role:
-                            self._cover(rival, file)
+                    role, name = role_of(rival) or LIBRARY, path.rpartition("/")[2]
+                    for file in (file for file in by_name[name] if file.role == role):
+                        self._cover(rival, file)
+                        if is_cached and not self._is_beside_libc(path):
+                            self.holder.leave_way_back(held_name(file, name), path)
 
-        for path in list(
+        for rival in list(
             rival_paths(self.root, {name for name in by_name if "/" not in name}, self.container)
         ):
-            self._attempt(WARN, partial(cover, path), "cover a wrong copy that the loader will pick")
+            self._attempt(WARN, partial(cover, *rival), "cover a wrong copy that the loader will pick")
+
+    def _is_beside_libc(self, path: str) -> bool:
+        return self.root.stat(f"{path.rpartition('/')[0]}/libc.so.6") is not None
 
     def _place_library(self, file: HostFile, name: str, path: str) -> None:
-        needs_a_file = file.role == PROGRAM or "." in name.partition(".so.")[2]
-        if existing := self.root.find(path):
-            with existing:
-                return self._cover(existing, file)
+        if self._covers(path, file):
+            return
         above, _, entry = path.rpartition("/")
         with self._writable(above, on_root_only=True) as directory:
-            if needs_a_file and put_placeholder(self.holder, directory.fd, entry):
-                self.holder.mount_over(held_name(file), directory, entry, read_only=False)
-            elif f"{name}.1" in self.names:
-                # As any other tool would make it, so that it serves under that tool too.
-                self._link(file, f"{entry}.1", directory, entry)
-            else:
-                self._link(file, f"{HOLDER}/{held_name(file, name)}", directory, entry)
+            if "." in name.partition(".so.")[2] and self._mounts_on_placeholder(file, directory, entry):
+                return
+            # A name for the linker is made as any other tool would, so that it serves under that tool too.
+            target = f"{entry}.1" if f"{name}.1" in self.names else f"{HOLDER}/{held_name(file, name)}"
+            self._link(file, target, directory, entry)
+
+    def _place_program(self, file: HostFile) -> None:
+        """Whatever stayed in /usr/bin would fail another tool's hook, or pass for the program."""
+        (name,) = file.names
+        has_usual = self._covers(f"{_PROGRAMS}/{name}", file)
+        for above in self._other_program_directories:
+            if self._covers(f"{above}/{name}", file) or has_usual:
+                return
+            with suppress(OSError), self._writable(above, on_root_only=True) as directory:
+                return self._link(file, f"{HOLDER}/{held_name(file)}", directory, name)
+        if not has_usual:
+            with self._writable(_PROGRAMS, on_root_only=True) as directory:
+                if not self._mounts_on_placeholder(file, directory, name):
+                    self._link(file, f"{HOLDER}/{held_name(file)}", directory, name)
+
+    @cached_property
+    def _other_program_directories(self) -> list[str]:
+        searched = self.container.env.get("PATH", os.defpath).split(":")
+        usual = self.root.stat(_PROGRAMS)
+        found = ((path, self.root.stat(path)) for path in _OTHER_PROGRAMS if path in searched)
+        return [path for path, own in found if not (own and usual and os.path.samestat(own, usual))]
+
+    def _covers(self, path: str, file: HostFile) -> bool:
+        """False if the image has nothing there."""
+        if existing := self.root.find(path):
+            with existing:
+                self._cover(existing, file)
+        return existing is not None
+
+    def _mounts_on_placeholder(self, file: HostFile, directory: Place, entry: str) -> bool:
+        if is_made := put_placeholder(self.holder, directory.fd, entry):
+            self.holder.mount_over(held_name(file), directory, entry, read_only=False)
+        return is_made
 
     def _place_file(self, file: HostFile) -> None:
         above, _, entry = file.names[0].rpartition("/")

@@ -7,6 +7,7 @@ root. A dangling link is as good as no file, and is made whole or not at all.
 import errno
 import os
 import stat
+from contextlib import suppress
 
 from devhook.linux.rooted import (
     Place,
@@ -76,6 +77,15 @@ class Holder:
             bind(fd_path(source), self._place.fd, name, read_only=file.role != SHARED)
         except OSError as error:
             raise OSError(error.errno, error.strerror, file.source) from None
+
+    def leave_way_back(self, name: str, own: str) -> None:
+        """Without the tmpfs, our link then leads to the image's own copy.
+
+        ldconfig in this container may list the link before that copy, and the loader tries only the first.
+        """
+        with suppress(OSError):
+            os.symlink(own, name, dir_fd=self.underneath)
+            self.root.adopt(self.underneath, name)
 
     def stat(self, name: str) -> os.stat_result:
         return os.stat(name, dir_fd=self._place.fd)

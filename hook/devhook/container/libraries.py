@@ -32,14 +32,14 @@ def _first_with_libc(root: Root, directories: list[str]) -> str:
     return next((directory for directory in directories if root.stat(f"{directory}/libc.so.6")), "")
 
 
-def rival_paths(root: Root, names: set[str], container: Container) -> Iterator[str]:
-    """What the loader tries under these names before its default directories."""
+def rival_paths(root: Root, names: set[str], container: Container) -> Iterator[tuple[str, bool]]:
+    """What the loader tries under these names before its default directories, and whether by its cache."""
     for directory in islice(search_path(container.env, container.cwd), _MAX_DIRECTORIES):
         if directory.isprintable() and len(directory) < 4096 and _is_searchable(root, directory):
-            yield from (os.path.join(directory, name) for name in sorted(names))
+            yield from ((os.path.join(directory, name), False) for name in sorted(names))
     # Whichever of its formats the cache has, its paths are C strings.
     paths = (os.fsdecode(text) for text in read_cache(root).split(b"\0") if text[:1] == b"/")
-    yield from islice((path for path in paths if path.rpartition("/")[2] in names), _MAX_COPIES)
+    yield from islice(((path, True) for path in paths if path.rpartition("/")[2] in names), _MAX_COPIES)
 
 
 def _is_searchable(root: Root, directory: str) -> bool:

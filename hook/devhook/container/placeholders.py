@@ -1,6 +1,6 @@
 """Mount points in the image's own directories, for the paths at which a link will not do.
 
-The vendor's own hook may serve the same root later. It mounts on programs and on libraries' full names, and
+The vendor's own hook may serve the same root later. It mounts on libraries' full names and on programs, and
 fails on a link there. A placeholder cannot be run, and is an object file for no machine, which the loader
 and ldconfig pass over in silence.
 """

@@ -41,6 +41,7 @@ def read_resource(host: Host, name: str, env: Mapping[str, str]) -> Resource:
     node = env.get("SLURMD_NODENAME", "")
     lines = _lines(host, path, env) if path else ()
     here = [line for line in lines if has_name(line.get("nodename", node), node)]
+    here.sort(key=lambda line: "nodename" in line)  # slurmd takes the lines for every node first.
     own = [line for line in here if line.get("name", "").lower() == name]
     if unknown := {key for line in own for key in line} - _FILE_KEYS - _OTHER_KEYS:
         raise _not_understood(path, f"the key {min(unknown)}")
@@ -94,7 +95,7 @@ def _lines(
     """Only a few of slurm.conf's keys matter here, so what else it has need not be understood."""
     if depth > _MAX_DEPTH or not host.stat(path):
         raise _not_understood(path, "a file that is missing, or includes itself")
-    for line in re.sub(r"\\\s*\n", " ", re.sub(r"(?<!\\)#.*", "", host.read(path))).splitlines():
+    for line in re.sub(r"\\[^\S\n]*\n", "", re.sub(r"(?<!\\)#.*", "", host.read(path))).splitlines():
         if include := _INCLUDE.fullmatch(line):
             other = include[1].replace("%c", env.get("SLURM_CLUSTER_NAME", "%c").lower())
             yield from _lines(host, os.path.join(os.path.dirname(path), other), env, is_strict, depth + 1)

@@ -2,8 +2,10 @@
 
 import os
 import shlex
+import stat
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from devhook.errors import REFUSE, WARN, BadInput, Finding
@@ -128,6 +130,12 @@ def is_policy_closed() -> bool:
         ["/bin/ls", drop_ins] if os.path.isdir(drop_ins) else [],
     )
     return any(argv[1:] and not _succeeds(argv, True)[0] for argv in probes)
+
+
+def closed_directory(path: str) -> str:
+    """The first on the way to a path that users cannot enter, or ""."""
+    existing = (str(each) for each in reversed(Path(path).parents) if each.is_dir())
+    return next((each for each in existing if not os.stat(each).st_mode & stat.S_IXOTH), "")
 
 
 def why_it_cannot_run(command: list[str], engine: str) -> str:

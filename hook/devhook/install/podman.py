@@ -8,13 +8,17 @@ import json
 import os
 import shlex
 import shutil
+import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from urllib.parse import quote
 
-from devhook.install.changes import Content
+from devhook.install.changes import Content, Ledger
 from devhook.install.engines import OCI_ENGINES
 from devhook.install.guards import script_path, shipped, wrapper_command
+from devhook.oci import notes
 from devhook.oci.caller import VM_RUNTIMES
+from devhook.records.holders import current_holders
 
 _PODMAN = OCI_ENGINES["podman"]
 DROP_IN = f"{os.path.dirname(_PODMAN.drop_in)}/zz-devhook-runtimes.conf"
@@ -36,14 +40,40 @@ def wanted_files(prefix: str | None) -> dict[str, Content]:
     lines.append("[engine.runtimes]")
     for name, paths in runtimes.items():
         script = script_path(prefix, f"podman-{quote(name, safe='')}")
-        # If its runtime is removed, the script keeps podman from falling back on another, and so must do so.
-        files[script] = _script([*paths, *(path for others in runtimes.values() for path in others)])
+        # With the script there, podman no longer falls back on runc if crun is removed, so the script does.
+        falls_back = name in _DEFAULTS and not default
+        files[script] = _script(
+            [*paths, *(p for each in _DEFAULTS if falls_back for p in runtimes.get(each, ()))]
+        )
         lines.append(f"{json.dumps(name)} = {json.dumps([script, *paths])}")
     return files | {DROP_IN: Content("\n".join([*lines, ""]))}
 
 
+def what_must_stay(ledger: Ledger) -> Content | None:
+    """A runtime that the admin chose by its path got a name from us, which its containers remember."""
+    if not ledger.owns(DROP_IN):
+        return None
+    written = tomllib.loads(ledger.files[DROP_IN]["after"]["text"])["engine"]
+    if not (name := written.get("runtime")):
+        return None
+    remark = "# Left by `devhook uninstall podman`. Remove it once the containers made before that are gone."
+    return Content(
+        f"{remark}\n[engine.runtimes]\n{json.dumps(name)} = {json.dumps(written['runtimes'][name][1:])}\n"
+    )
+
+
+def note_running_containers() -> None:
+    """Those that were started without the script have no note yet."""
+    for holder in current_holders(list):
+        if holder.uid == 0:
+            with suppress(OSError):
+                notes.Note(notes.directory_for({}), holder.id).write(holder.pid)
+
+
 def runtime_faults() -> Iterator[str]:
-    (effective, default), (own, _) = _runtimes(), _runtimes(without=DROP_IN)
+    (effective, default), (own, admins) = _runtimes(), _runtimes(without=DROP_IN)
+    if os.path.basename(default) != os.path.basename(admins):
+        yield f"{DROP_IN} is out of date, and overrides the choice of a runtime"
     for name, paths in own.items():
         first, *rest = [*filter(os.path.isfile, effective.get(name, ())), ""]
         if not os.path.basename(first).startswith("podman-") or os.path.basename(default) == name != default:

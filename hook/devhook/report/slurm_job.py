@@ -1,5 +1,6 @@
 """Warnings for a Slurm job's own output, by way of the controller, since pyxis hides what a hook prints."""
 
+import errno
 import os
 import pwd
 import time
@@ -31,7 +32,9 @@ def tell_job(warnings: Sequence[Finding], context: Mapping[str, str], env: Mappi
     if not job.isdecimal():
         return
     if is_large:
-        warnings = _this_nodes_share(warnings, f"{job}.{_number(context.get('slurm_step', ''))}", rank)
+        cluster = "".join(filter(str.isalnum, env.get("SLURM_CLUSTER_NAME", "")[:64]))
+        step, run = _number(context.get("slurm_step", "")), _number(env.get("SLURM_RESTART_COUNT", ""))
+        warnings = _this_nodes_share(warnings, f"{cluster}.{job}.{run}.{step}", rank)
     lines = [f"devhook: warning: on {node}, {warning.sentence()}" for warning in warnings[:_MAX_LINES]]
     if is_large or len(warnings) > _MAX_LINES:
         lines += [f"devhook: there may be more, which `devhook why {job}` shows on each node"] * bool(lines)
@@ -41,13 +44,27 @@ def tell_job(warnings: Sequence[Finding], context: Mapping[str, str], env: Mappi
 
 
 def _this_nodes_share(warnings: Sequence[Finding], step: str, rank: int) -> list[Finding]:
-    """The nodes agree through their user's home. If they share none, each speaks for its own devices."""
-    granted = None
-    with suppress(OSError):
-        granted = run_in_child(lambda: _take_turns(step, {w.check for w in warnings}), _HOME_TIME_LIMIT)
-    if granted is not None:
-        return [warning for warning in warnings if warning.check in granted]
-    return [w for w in warnings if rank < VOICES or _is_of_one_device(w)]
+    """The nodes take turns in their user's home. Sharing none, later ones speak only of their devices."""
+
+    def in_turn() -> set[str]:
+        home = _home()
+        is_heard = rank < VOICES or file_system_of(home) not in _LOCAL_FILE_SYSTEMS
+        return _take_turns(home, step, {w.check for w in warnings if is_heard or _is_of_one_device(w)})
+
+    try:
+        granted = run_in_child(in_turn, _HOME_TIME_LIMIT)
+    except OSError as error:
+        # A home that is slow may be so because every node has something to say.
+        is_crowded = error.errno == errno.ETIMEDOUT
+        return [w for w in warnings if rank < VOICES or (_is_of_one_device(w) and not is_crowded)]
+    return [warning for warning in warnings if warning.check in granted]
+
+
+def _home() -> str:
+    try:
+        return pwd.getpwuid(process.real_uid()).pw_dir
+    except KeyError:
+        raise OSError(errno.ENOENT, "the user has no home") from None
 
 
 def _is_of_one_device(warning: Finding) -> bool:
@@ -56,14 +73,8 @@ def _is_of_one_device(warning: Finding) -> bool:
     )
 
 
-def _take_turns(step: str, checks: set[str]) -> set[str] | None:
-    """The checks for which this node is among the first to ask, or None if the nodes cannot agree here."""
-    try:
-        home = pwd.getpwuid(process.real_uid()).pw_dir
-    except KeyError:
-        return None
-    if file_system_of(home) in _LOCAL_FILE_SYSTEMS:
-        return None
+def _take_turns(home: str, step: str, checks: set[str]) -> set[str]:
+    """The checks for which this node is among the first to ask."""
     os.makedirs(directory := f"{home}/.cache/devhook", 0o700, exist_ok=True)
 
     def takes(name: str) -> bool:

@@ -74,9 +74,7 @@ def _held(scan: Scan, terms: Terms) -> tuple[Device, ...]:
     ):
         return tuple(gpu for gpu in whole_gpus(scan) if gpu.nodes and given.reaches(gpu.nodes[0]))
     firsts = ((gpu, gpu.nodes[0]) for gpu in whole_gpus(scan) if gpu.nodes)
-    return tuple(
-        gpu for gpu, node in firsts if given.holds(node) or (node.absent and node.path in given.paths)
-    )
+    return tuple(gpu for gpu, node in firsts if given.holds(node) or given.has_own(node))
 
 
 def _catalog(scan: Scan, selection: Selection, peers: Peers) -> Catalog:

@@ -1,6 +1,8 @@
 """What `doctor` asks of a host with GPUs, beyond each GPU's being whole."""
 
+import os
 import re
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from devhook.families.nvidia.nodes import PROC
 from devhook.families.nvidia.support import NVSWITCHES
 from devhook.families.reports import narrow_link
 from devhook.host import Host, pci
+from devhook.linux.process import start_time
 from devhook.model import Json
 from devhook.model.checks import HOST, UNREADABLE
 from devhook.model.device import Device
@@ -29,6 +32,7 @@ _FIRST_WITH_DMA_BUF = [5, 12]
 # The kernel keeps 15 characters of a program's name.
 _FABRIC_MANAGER = "nv-fabricmanage"
 _MANAGERS_CONFIG = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"
+_MANAGERS_START_SECONDS = 600
 _START_IT = "systemctl start nvidia-fabricmanager; its version must be the driver's"
 
 
@@ -36,6 +40,8 @@ class Surroundings(NamedTuple):
     switch_count: int
     # None where other users' processes cannot be seen.
     has_fabric_manager: bool | None
+    # It takes minutes to bring the fabric up.
+    manager_is_starting: bool
     # The manager registers a GPU only once a tenant's partition is active.
     awaits_partitions: bool
     has_gpudirect: bool
@@ -60,19 +66,27 @@ def read_surroundings(host: Host, grant: Grant) -> Surroundings | None:
     lanes = {gpu.bdf: pci.lanes(host, gpu.bdf) for gpu in gpus}
     by_partition = manager.get("running") and re.search(r"(?m)^FABRIC_MODE=[12]", host.read(_MANAGERS_CONFIG))
     return Surroundings(
-        switch_count, manager.get("running"), bool(by_partition), dma_buf or peer_memory, lanes
+        switch_count,
+        manager.get("running"),
+        manager.get("starting", False),
+        bool(by_partition),
+        dma_buf or peer_memory,
+        lanes,
     )
 
 
 def _find_fabric_manager() -> Json:
     host = Host()
     try:
-        names = {
-            host.read(f"/proc/{pid}/comm") for pid in ("1", *filter(str.isdecimal, host.entries("/proc")))
-        }
-        return {"running": _FABRIC_MANAGER in names} if host.read("/proc/1/comm") else {}
+        pids = ("1", *filter(str.isdecimal, host.entries("/proc")))
+        managers = [pid for pid in pids if host.read(f"/proc/{pid}/comm") == _FABRIC_MANAGER]
+        if not host.read("/proc/1/comm"):
+            return {}
     except PermissionError:
         return {}
+    now, tick = time.clock_gettime(time.CLOCK_BOOTTIME), os.sysconf("SC_CLK_TCK")
+    is_starting = any(now - start_time(pid) / tick < _MANAGERS_START_SECONDS for pid in managers)
+    return {"running": bool(managers), "starting": is_starting}
 
 
 def expectations(grant: Grant, peers: Peers) -> Iterator[Finding]:
@@ -104,8 +118,10 @@ def gpu_fabric(grant: Grant, peers: Peers) -> Iterator[Finding]:
         state = states.get(gpu.bdf)
         if not state or state == "ready" or (state != "failed" and around and around.awaits_partitions):
             continue
-        # A manager that runs here takes minutes after a boot.
-        if state != "failed" and (manager or (state == FABRIC_SETTLING and manager is None)):
+        may_join = (around and around.manager_is_starting) or (
+            state == FABRIC_SETTLING and manager is not False
+        )
+        if state != "failed" and may_join:
             text = "cannot tell yet whether it will join the NVLink fabric: its registration has not ended"
             yield UNREADABLE.finding(gpu.label, text, "ask again; journalctl -u nvidia-fabricmanager")
         else:

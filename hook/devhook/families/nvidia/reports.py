@@ -106,7 +106,7 @@ REPORTS = Reports(
         "nvml": record(
             {"error": TEXT, "gpus": array(record({**_GPU, "mig_mode": FLAG, "fabric": TEXT}, *_GPU))}
         ),
-        "fabric_manager": record({"running": FLAG}),
+        "fabric_manager": record({"running": FLAG, "starting": FLAG}),
     },
     scrub=_scrub,
     keeps_entry=_keeps_entry,

@@ -12,7 +12,7 @@ from tests.support.driver import compiled, install_libraries, nvml_reports
 from tests.support.enroot import Enroot
 from tests.support.hosts import entry, roce
 from tests.support.oci import Bundle, nodes, refusal, runtime_path, usable
-from tests.support.routes import plugin_nodes, warned, warnings
+from tests.support.routes import add_cdi, plugin_nodes, warned, warnings
 
 from .test_gpus import CONTROL, UNKNOWN_UUID, gpus
 
@@ -292,3 +292,24 @@ def test_gid_is_judged_only_on_the_adapters_that_its_library_uses(simulate, choi
     done = Bundle(quiet(simulate(host)), MELLANOX_VISIBLE_DEVICES="all", **choice).run()
 
     assert warned(done) == ["addressing"] * count
+
+
+@pytest.mark.parametrize("value", ["all", "void", "MIG-GPU-5a3c9e10-7b2d-4f60-8c11-0d9e8f7a6b5c/1/0"])
+def test_pod_whose_gpu_cannot_be_read_is_told_that_it_was_not_checked(gpu_machine, value):
+    bundle = gpus(gpu_machine, value).in_pod().grant("/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm")
+    information = gpu_machine.path("/proc/driver/nvidia/gpus/0000:1a:00.0/information")
+    information.unlink(), information.mkdir()
+
+    said = warnings(bundle.run())
+
+    assert said and all("it is not verified: cannot read" in warning for warning in said)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("amd", "renderD129"), ("cxi", "cxi1")])
+def test_cdi_spec_with_a_device_that_is_since_denied_refuses(simulate, kind, name):
+    bundle = add_cdi(Bundle(simulate(amd_slingshot())), "all", kind=kind)
+    assert any(node.endswith(name) for node in usable(bundle.run()))
+
+    bundle.machine.set_policy(f'deny = ["{name}"]')
+
+    assert f"{name}, which the container was given" in refusal(bundle.run())

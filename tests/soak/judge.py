@@ -98,7 +98,8 @@ def judge_start(case, expected, outcome):
 
 
 def missing_warnings(case, expected, outcome):
-    warnings = outcome.warnings(*REFUSING_CHECKS)
+    # A default of `none` speaks for no device, so a pod's own are then another tool's.
+    warnings = outcome.warnings(*REFUSING_CHECKS, "[granted-by-others]")
     for share in expected.shares:
         if share.must and not any(cause.is_named_in(warnings) for cause in share.must + share.may):
             yield from (f"no warning says that {cause.why}" for cause in share.must)

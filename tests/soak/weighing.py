@@ -44,7 +44,7 @@ def is_unallocated(share, device):
 
 
 def is_known_to_be_anothers(share, device):
-    """Slurm's ids tell, where all else can be read and no GPU is divided."""
+    """Slurm's ids tell, where all else is sound and no GPU is divided."""
     step, resource = share.case.step, device.family.resource
     if not step or resource not in step.resources or len(share.case.faults) > 1:
         return False
@@ -66,8 +66,8 @@ def weigh_bad_node(share, fault):
     elif fault.path in needs.optional | needs.closed | open_needs.required | open_needs.closed:
         share.may.append(cause)
     for device in with_instances(share.case.outside):
-        is_unknown = is_unallocated(share, device) and not is_known_to_be_anothers(share, device)
-        if is_unknown and fault.path in device.telling_nodes:
+        is_meant = is_unallocated(share, device) or any(device in each.named for each in share.selections)
+        if is_meant and fault.path in device.telling_nodes and not is_known_to_be_anothers(share, device):
             share.may.append(cause)
             share.undecided += with_instances([device.card])
 

@@ -2,9 +2,17 @@
 
 from collections.abc import Iterator
 
-from devhook.errors import REQUEST, Finding, shorten
+from devhook.errors import REQUEST, WARN, Finding, shorten
 from devhook.families import family_named
-from devhook.model.checks import CONTAINER, DEVICE_NODE, GRANTED_BY_OTHERS, MEMLOCK, OVER_ALLOCATION, WITHHELD
+from devhook.model.checks import (
+    CONTAINER,
+    DEVICE_NODE,
+    GRANTED_BY_OTHERS,
+    MEMLOCK,
+    OVER_ALLOCATION,
+    UNREADABLE,
+    WITHHELD,
+)
 from devhook.model.grant import ADAPTER, DEFER, GUEST_DEVICE, INJECT, Grant
 from devhook.model.selection import device_key
 
@@ -60,9 +68,12 @@ def plugins_allocation(grant: Grant) -> Iterator[Finding]:
 
 def ownerless_nodes(grant: Grant) -> Iterator[Finding]:
     """Its device has lost its driver or left, or a plugin or CDI spec remembers an older number."""
+    doubt = next((device.doubt for device in grant.scan.devices if device.doubt and not device.nodes), "")
     for path in grant.scan.ownerless if grant.choice.mode != DEFER else ():
         text = f"the container was given it, but no {family_named(grant.family).noun} of this host has it"
-        if _has_all_by_cdi(grant):
+        if doubt:  # That device may be the owner.
+            yield UNREADABLE.finding(path, f"it is not verified: {doubt}", "start it again; dmesg", WARN)
+        elif _has_all_by_cdi(grant):
             yield DEVICE_NODE.finding(path, text, f"devhook doctor; then {_RENEW}")
         else:
             yield GRANTED_BY_OTHERS.finding(path, text, "devhook doctor; then renew what grants it")

@@ -107,8 +107,6 @@ def _read(host: Host, family: Family, terms: Terms, placing: bool) -> Scan:
 
 
 def _ownerless(host: Host, family: Family, terms: Terms, scan: Scan) -> Iterator[str]:
-    if any(device.doubt and not device.nodes for device in scan.devices):
-        return  # That one may be the owner.
     owned = {node.path for device in scan.devices for node in device.nodes}
     for path in sorted(terms.target.given.paths - owned):
         stem = path.rstrip("0123456789")

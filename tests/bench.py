@@ -146,14 +146,20 @@ def podman_cases(machine):
 
 
 def slurm_cases(machine, case):
-    """The way of a warning to a job's output, in a step of 1,000 nodes. A script stands in for scontrol."""
+    """The way of a warning to a job's output. A script stands in for scontrol."""
     machine.write("/usr/bin/scontrol", '#!/bin/sh\n[ "$2" = 1 ] || exec sleep 60\n', 0o755)
-    launcher = ["/bin/sh", "-c", f"exec {HOOK} 2>/dev/null"]
-    jobs = {"answers at once": "1", "never answers": "2"}
-    step = case["env"] | {"SLURM_STEP_NUM_NODES": "1000", "SLURM_NODEID": "0", "NCCL_IB_HCA": "absent"}
-    return {"enroot": case | {"argv": launcher, "env": step}} | {
-        f"Slurm, added by a warning if the controller {name}": case
-        | {"argv": launcher, "env": step | {"SLURM_JOB_ID": job}, "less": "enroot"}
+    log = machine.write("/run/pyxis.log", "", 0o666)
+    case = case | {
+        "argv": ["/bin/sh", "-c", f"exec {HOOK} 2>{log}"],
+        "env": case["env"] | {"NCCL_IB_HCA": "x"},
+    }
+    jobs = {
+        "the controller answers at once": {"SLURM_JOB_ID": "1"},
+        "the controller never answers": {"SLURM_JOB_ID": "2"},
+        "other nodes have reported it": {"SLURM_JOB_ID": "1", "SLURM_STEP_NUM_NODES": "1000"},
+    }
+    return {"enroot": case} | {
+        f"Slurm, added by a warning if {name}": case | {"env": case["env"] | job, "less": "enroot"}
         for name, job in jobs.items()
     }
 

@@ -119,7 +119,8 @@ class Share:
         elif not self.pool:
             self.must.append(Cause("there is no adapter to choose from"))
         elif case.step and case.step.binds(self.family):
-            self.granted += self.pool
+            # A function with no driver has no node, and so is in no task's allocation.
+            self.granted += [device for device in self.pool if device.nodes]
         else:
             shaken = [f.device for f in case.faults if isinstance(f, NoDriver | DanglingLink | Unreadable)]
             preferred = [device for device in case.preferred if device.family is self.family]

@@ -1,3 +1,5 @@
+import fcntl
+
 import pytest
 
 from devhook.samples import six_adapters
@@ -36,3 +38,14 @@ def podman_on(request):
 @pytest.fixture(params=["stand-in", "real"])
 def enroot_on(request):
     return lambda machine: Enroot(machine, request.param)
+
+
+@pytest.fixture
+def process_table():
+    """For tests that start or look for a program by its name, which every simulated host would see.
+
+    Name it before `simulate`, so that it is held until the host's programs have ended.
+    """
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -194,7 +194,7 @@ def test_fabric_drains_only_if_its_fault_lasts(gpu_machine):
     assert "fabric is in progress" in drain_reason(gpu_machine)[0]
 
 
-def test_fabric_manager_that_runs_is_given_its_time(gpu_machine):
+def test_fabric_manager_that_runs_is_given_its_time(process_table, gpu_machine):
     gpu_machine.write("/proc/driver/nvidia-nvswitch/devices/0000:c4:00.0/information", "")
     program = gpu_machine.write("/usr/bin/nv-fabricmanager", "#!/bin/sh\necho up\nread line\n", 0o755)
     assert gpu_machine.spawn(program).stdout.readline() == "up\n"

@@ -318,7 +318,7 @@ def fabric_findings(machine):
     return " ".join(each["finding"] for each in findings)
 
 
-def test_doctor_fails_a_gpu_that_has_not_joined_the_fabric(simulate):
+def test_doctor_fails_a_gpu_that_has_not_joined_the_fabric(process_table, simulate):
     host, machine = nvswitch_node(simulate)
 
     for answer, state in (("1 0", "not started"), ("2 0", "in progress"), ("3 999", "failed")):
@@ -328,7 +328,7 @@ def test_doctor_fails_a_gpu_that_has_not_joined_the_fabric(simulate):
     assert fabric_findings(machine) == ""
 
 
-def test_doctor_looks_for_the_fabric_manager_where_nvml_does_not_tell(simulate):
+def test_doctor_looks_for_the_fabric_manager_where_nvml_does_not_tell(process_table, simulate):
     host, machine = nvswitch_node(simulate)
     nvml_reports(machine, host)
     assert "no fabric manager runs" in fabric_findings(machine)

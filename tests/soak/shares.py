@@ -34,7 +34,7 @@ class Share:
         self.pool = []
         self.needs = Needs()
         # As a default of `none` does, and one of `auto` in a container that has no GPU.
-        gives_nothing = any(each.none or (each.auto and not anchors) for each in self.selections)
+        gives_nothing = any(each.none or (each.auto and anchors == []) for each in self.selections)
         self.only_hides_what_is_closed = self.by_default and gives_nothing
         if self.standing == VERIFIES:
             self.verify()

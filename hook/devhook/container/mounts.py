@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from contextlib import suppress
 
 from devhook.container.access import Container
 from devhook.linux.rooted import (
@@ -113,7 +114,8 @@ def _cover(root: Root, directory: str, keep: set[str], label: str) -> None:
         if kept:
             with root.open(directory) as cover:
                 for name in kept:
-                    with Place(place.fd, f"{directory}/{name}"):  # So that an error names the entry.
+                    # The place makes an error name the entry. Later steps judge a device that has left.
+                    with Place(place.fd, f"{directory}/{name}"), suppress(FileNotFoundError):
                         _carry_over(place.fd, cover.fd, name)
                 if read_only:
                     make_read_only(cover.fd)

@@ -8,7 +8,7 @@ from devhook.model.device import Device
 from devhook.model.grant import INJECT, OBSERVE, VERIFY, Choice, Edits, Peers, Scan, Terms
 from devhook.model.selection import Key, Selection
 
-_MAX_LISTED = 32
+_MAX_LISTED, _MAX_DOUBTS = 32, 4
 
 
 class Catalog:
@@ -24,7 +24,7 @@ class Catalog:
         # What `all` stands for.
         self.members = [*devices, *idle]
         # Why a selector that matches nothing may still be right.
-        self.doubt = next((device.doubt for device in devices if device.doubt), "")
+        self.doubt = _doubts(devices)
         self.table: dict[Key, list[Device]] = {index: [device] for index, device in indices.items()}
         self.add(devices)
         self.add([device for device in idle if device.bdf not in self.table])
@@ -44,6 +44,10 @@ class Catalog:
         if len(usable) > _MAX_LISTED:
             valid.append(f"and {len(usable) - _MAX_LISTED} more in `devhook list`")
         return ", ".join(valid) or "`devhook list`; this host offers none"
+
+
+def _doubts(devices: Sequence[Device]) -> str:
+    return "; ".join(list(dict.fromkeys(device.doubt for device in devices if device.doubt))[:_MAX_DOUBTS])
 
 
 def choose(scan: Scan, terms: Terms, peers: Peers) -> Choice:
@@ -92,7 +96,7 @@ def select(selection: Selection, catalog: Catalog, terms: Terms, mode: str) -> C
 def _unknown(selection: Selection, keys: list[Key], catalog: Catalog, mode: str) -> Finding:
     listed = shorten(", ".join(repr(shorten(str(key), 60)) for key in keys), 400)
     subject = f"{selection.variable} entry {listed}"
-    unread = next((device.doubt for device in catalog.devices if device.doubt), "")
+    unread = _doubts(catalog.devices)
     if mode != INJECT and unread and not selection.all:
         return UNREADABLE.finding(subject, f"it is not verified: {unread}", "start it again; dmesg", WARN)
     if mode != INJECT and (catalog.doubt or selection.all):

@@ -45,9 +45,14 @@ def _give(fd: int, uid: int, gid: int) -> None:
 
 
 def _attributes(file: str | int) -> dict[str, bytes]:
-    """Without those that sign a file's content."""
+    """Without those that sign a file's content. An ACL that cannot be read is not taken for none."""
+    found = {}
     try:
-        names = set(os.listxattr(file)) - {"security.ima", "security.evm"}
-        return {name: os.getxattr(file, name) for name in names}
-    except OSError:
-        return {}  # Its file system has none.
+        for name in set(os.listxattr(file)) - {"security.ima", "security.evm"}:
+            with suppress(PermissionError):  # Anyone may read an ACL, but not every other kind.
+                found[name] = os.getxattr(file, name)
+    except OSError as error:
+        # Its file system has none, or another writer has just removed the file.
+        if error.errno not in (errno.ENOTSUP, errno.ENOENT):
+            raise
+    return found

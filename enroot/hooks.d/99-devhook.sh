@@ -7,9 +7,9 @@ if [ -z "${MELLANOX_VISIBLE_DEVICES-}${RDMA_VISIBLE_DEVICES-}${NVIDIA_VISIBLE_DE
     for file in "${ENROOT_MOUNTS-}" "${ENROOT_MOUNTS:+$ENROOT_MOUNTS~}" /etc/devhook/policy.toml /etc/devhook/policy.d/*.toml; do
         [ ! -s "$file" ] || set -- "$@" "$file"
     done
-    # Comments do not count. UTF-16 counts as doubt, as does a file that cannot be read.
+    # Comments do not count. A file that cannot be read counts as doubt.
     # In one list, because where sh is bash, an exported SHELLOPTS brings enroot's `set -e`.
-    LC_ALL=C grep -aqsE "^([^#].*)?($signs)|^[^[:print:][:space:]]" -- "$@" || [ $? -ne 1 ] || exit 0
+    LC_ALL=C grep -aqsE "^([^#].*)?($signs)" -- "$@" || [ $? -ne 1 ] || exit 0
 fi
 
 # These are the job's, and must not choose the hook's libraries.

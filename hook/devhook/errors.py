@@ -1,4 +1,4 @@
-"""Findings, and the two ways in which devhook says no."""
+"""Judged findings, and the two ways in which devhook says no."""
 
 import errno
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ DONE, REFUSED, BAD_INPUT = 0, 1, 2
 
 # Whose fault a finding is.
 NODE, IMAGE, REQUEST = "node", "image", "request"
-# What a finding does. A note shows in a printed plan, and nowhere at a start.
+# What the verdict makes of a finding. A note shows in a printed plan, and nowhere at a start.
 IGNORE, NOTE, WARN, REFUSE = "ignore", "note", "warn", "refuse"
 
 
@@ -16,18 +16,18 @@ class BadInput(Exception):
     """Input that cannot be read. The message names the file and the cause."""
 
 
-class Finding(NamedTuple):
-    """What a check found: what it is about, what is wrong, and what to do."""
+class Problem(NamedTuple):
+    """A finding that the verdict has judged, as people, records and JSON get it."""
 
     subject: str
     text: str
     remedy: str
     check: str = "device-node"
     fault: str = NODE
-    # Empty until policy has set it.
     level: str = REFUSE
-    # The few words for a refusal's first line, where `text` is too long or needs its subject.
+    # As in its finding.
     cause: str = ""
+    device: str = ""
 
     def as_json(self) -> dict[str, str]:
         said = {"subject": self.subject, "problem": self.text, "remedy": self.remedy}
@@ -42,11 +42,8 @@ class Finding(NamedTuple):
         return f"{self.subject}: {self.text}{remedy} [{self.check}]"
 
 
-Problem = Finding
-
-
 class Refusal(Exception):
-    def __init__(self, summary: str, problems: Sequence[Finding]) -> None:
+    def __init__(self, summary: str, problems: Sequence[Problem]) -> None:
         super().__init__(summary)
         self.summary = summary
         self.problems = problems

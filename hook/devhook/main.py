@@ -18,15 +18,15 @@ def _dispatch() -> None:
     gc.disable()  # A hook ends before it has garbage worth looking for.
     match sys.argv[1:]:
         case ["prestart"]:
-            from devhook.entry.prestart import prestart
+            from devhook.callers.oci import prestart
 
             _leave(prestart())
         case ["prestart", "--cdi", device]:
-            from devhook.entry.prestart import prestart
+            from devhook.callers.oci import prestart
 
             _leave(prestart(cdi=device))
         case ["enroot"]:
-            from devhook.entry.enroot import enroot
+            from devhook.callers.enroot import enroot
 
             _leave(enroot())
         case ["slurm", *_] as arguments:
@@ -46,7 +46,7 @@ def _dispatch() -> None:
 
 def runtime_main() -> None:
     try:
-        from devhook.entry.wrapper import wrap
+        from devhook.callers.wrapper import wrap
 
         sys.exit(wrap(sys.argv[1:]))
     except _EXHAUSTED as error:

@@ -5,7 +5,7 @@ import sys
 import sysconfig
 import zipfile
 
-from PyInstaller.utils.hooks import collect_data_files
+from PyInstaller.utils.hooks import collect_data_files, collect_submodules
 
 write_archive = runpy.run_path(f"{SPECPATH}/archive.py")["write_archive"]
 
@@ -47,6 +47,7 @@ UNUSED = [
 analysis = Analysis(
     ["importer.py", "launcher.py"],
     datas=collect_data_files("devhook.install"),
+    hiddenimports=collect_submodules("devhook.cli"),
     excludes=UNUSED,
     optimize=2,
 )
@@ -74,6 +75,7 @@ CODECS = (
     "unicode_escape",
     "utf_8",
     "utf_16",
+    "utf_32",
 )
 base_library = next(source for name, source, _ in analysis.datas if name == "base_library.zip")
 with zipfile.ZipFile(base_library) as archive:

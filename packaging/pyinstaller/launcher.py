@@ -1,4 +1,4 @@
-"""The bundle's entry point: one executable, which is devhook-runtime when called by that name."""
+"""The bundle's entry point. The script devhook-runtime calls it as `devhook runtime`."""
 
 import os
 import sys
@@ -8,6 +8,7 @@ from devhook.main import main, runtime_main
 # The loader has read this by now, and programs that a library starts must not find our libraries.
 os.environ.pop("LD_LIBRARY_PATH", None)
 
-if sys.argv[0].endswith("devhook-runtime"):
+if sys.argv[1:2] == ["runtime"]:
+    del sys.argv[1]
     runtime_main()
 main()

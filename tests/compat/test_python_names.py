@@ -46,8 +46,8 @@ def test_callable_keeps_its_arguments_and_adds_only_optional_ones(name):
 
 
 def test_inventory_gives_devices_with_their_attributes():
-    inventory = inventory_of(scenes.mig())
-    (adapter,), gpus, vfio = inventory.adapters(), inventory.gpus(), inventory_of(scenes.vgpus()).vfio()
+    devices, vfio = inventory_of(scenes.mig()).everything(), inventory_of(scenes.vgpus()).everything()
+    (adapter,), gpus = ([device for device in devices if device.kind == kind] for kind in ("rdma", "gpu"))
 
     assert (adapter.kind, adapter.name, adapter.bdf) == ("rdma", "mlx5_0", "0000:1c:00.0")
     assert {node.path for node in adapter.nodes} == {
@@ -58,7 +58,7 @@ def test_inventory_gives_devices_with_their_attributes():
         ("gpu", "nvidia1", "0000:1b:00.0"),
     ]
     assert {device.name for device in vfio if device.kind == "mdev"} == set(VGPU_UUIDS)
-    assert sorted(device.kind for device in inventory.everything()) == ["gpu", "gpu", "mig", "mig", "rdma"]
+    assert sorted(device.kind for device in devices) == ["gpu", "gpu", "mig", "mig", "rdma"]
 
 
 def test_plan_has_devices_nodes_by_path_and_warnings():
@@ -93,7 +93,7 @@ def test_capture_of_a_host_can_stand_in_for_it():
     replayed = SnapshotHost(capture(SnapshotHost(six_adapters().snapshot()), Policy({})))
 
     assert isinstance(replayed, Host)
-    assert [adapter.name for adapter in Inventory(replayed).adapters()] == [f"mlx5_{n}" for n in range(6)]
+    assert [adapter.name for adapter in Inventory(replayed).everything()] == [f"mlx5_{n}" for n in range(6)]
 
 
 @pytest.mark.parametrize("name", SAMPLE_HOSTS)

@@ -22,6 +22,9 @@ def test_snapshot_gives_the_releases_answers(machine, name):
 def test_policy_file_is_read_whole(simulate, name):
     machine = scenes.with_driver(simulate(scenes.topology()), scenes.topology())
     machine.set_policy((RELEASE / "policies" / name).read_bytes())
+    # As an upgrade does. It saves a file that is in UTF-16 again, and leaves any other alone.
+    rewritten = [change["path"] for change in machine.json("install", check=True)["changes"]]
+    assert rewritten == ["/etc/devhook/policy.toml"] * name.startswith("utf-16")
 
     done = machine.devhook("plan", "--json", "MELLANOX_VISIBLE_DEVICES=mlx5_1")
 

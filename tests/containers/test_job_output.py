@@ -2,8 +2,8 @@
 
 import pytest
 
-from devhook.report.slurm_job import VOICES
 from devhook.samples import six_adapters
+from devhook.slurm.job_output import VOICES
 from tests.support.cases import QUIET_POLICY
 from tests.support.enroot import Enroot
 from tests.support.hosts import unplug

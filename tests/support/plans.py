@@ -1,23 +1,45 @@
 """Plans for simulated hosts, with no container."""
 
+from devhook.callers import enroot
+from devhook.callers.oci_target import caller_in
+from devhook.install.stock_hooks import as_they_read
 from devhook.inventory import Inventory
+from devhook.model.spec import Spec
 from devhook.model.users import User
 from devhook.plan import make_plan
 from devhook.plan.target import Target
 from devhook.policy import Policy
 from devhook.request import Request
+from devhook.slurm.step import in_step
 from devhook.snapshot import SnapshotHost
+
+
+def target_for(env, uid=None, under_enroot=False, under_slurm=False, **facts):
+    """A target as its route would make it, with these fields of its spec and its caller."""
+    spec = Spec(user=None if uid is None else User(uid, uid))
+    spec = spec._replace(**{name: facts.pop(name) for name in Spec._fields if name in facts})
+    target = Target(spec, enroot.CALLER if under_enroot else caller_in(facts.get("namespace"))).told(**facts)
+    return in_step(target, env) if under_slurm else target
 
 
 def plan_for(host, policy=None, uid=None, target=None, **env):
     """`target` is the container's facts, by attribute. A family's short name stands for its variable."""
-    container = Target(**target or {}, user=None if uid is None else User(uid, uid))
     env = {
         f"{name.upper()}_VISIBLE_DEVICES" if name.islower() else name: value for name, value in env.items()
     }
+    env = as_they_read(env) if (target or {}).get("under_enroot") else env
     snapshot = host if isinstance(host, dict) else host.snapshot()
     settings = Policy(snapshot.get("policy", {}) if policy is None else policy)
-    return make_plan(Request(env), Inventory(SnapshotHost(snapshot)), settings, container)
+    inventory = Inventory(SnapshotHost(snapshot))
+    return make_plan(Request(env), inventory, settings, target_for(env, uid, **target or {}))
+
+
+def notes(plan):
+    return [note.sentence() for note in plan.at_level("note")]
+
+
+def audits(plan):
+    return [audit for grant in plan.grants for audit in grant.audits]
 
 
 def given(plan):

@@ -13,8 +13,9 @@ from devhook.agent import adjustment, pod_events, validator
 from devhook.agent.host_copy import HostCopy
 from devhook.agent.messages import NRI, TTRPC
 from devhook.agent.plugin import Plugin, PodContainer
-from devhook.errors import BadInput, Finding
-from devhook.linux.events import Events
+from devhook.errors import BadInput
+from devhook.linux.events import Watcher
+from devhook.model.checks import Finding
 from devhook.policy import CLUSTER_POLICY, load_policy
 from devhook.records import agents
 from tests.support.machine import GUARD
@@ -100,7 +101,7 @@ def test_hook_goes_once_to_what_asks_for_a_device_or_holds_one(runtime, containe
 
 def test_no_error_of_its_own_fails_a_creation_or_leaves_it_unchecked(runtime, set_policy, monkeypatch):
     set_policy("kubernetes.tune = true")
-    monkeypatch.setattr(adjustment, "plan_grants", None)
+    monkeypatch.setattr(adjustment, "make_plan", None)
     untuned = runtime.create(**HOLDING)
     assert untuned.hooks == adjustment.hook_only(["/opt/devhook"]).hooks and untuned.rlimits
     set_policy("not TOML")
@@ -320,7 +321,7 @@ def test_agent_does_not_start_on_a_host_that_cannot_run_its_hook(devhook, monkey
 
 
 def test_use_of_a_device_is_no_change_to_wait_for(tmp_path):
-    events = Events(["/dev/no-such-family", str(tmp_path)], of_kernel=False)
+    events = Watcher(["/dev/no-such-family", str(tmp_path)], of_kernel=False)
     open(os.devnull, "w").close()
     assert not events.wait(0)
 

@@ -5,16 +5,16 @@ import json
 
 import pytest
 
-from devhook.health import examine
 from devhook.inventory import Inventory
-from devhook.inventory.changes import read_changes
-from devhook.model.target import Given
+from devhook.model.spec import Given
+from devhook.plan.observing import read_changes
 from devhook.policy import Policy
 from devhook.samples import amd_slingshot, gpu_node, six_adapters
 from devhook.samples.builder import KFD_TOPOLOGY, SimulatedHost
+from devhook.slurm.draining import examine_for_job
 from devhook.snapshot import SnapshotHost
 from devhook.snapshot.capture import capture
-from tests.support.plans import chosen, given, plan_for, refused
+from tests.support.plans import chosen, given, notes, plan_for, refused
 
 DIVIDED, WHOLE = "0000:c1:00.0", "0000:05:00.0"
 SERIAL = "d7c45e9a3b120f00"
@@ -106,7 +106,7 @@ def test_card_node_that_is_missing_or_closed_is_left_out():
 
     plan = plan_for(host, uid=1000, amd="1,2")
 
-    assert given(plan) == {"kfd", "renderD128", "renderD129"} and len(plan.notes) == 2
+    assert given(plan) == {"kfd", "renderD128", "renderD129"} and len(notes(plan)) == 2
 
 
 def test_job_counts_and_gets_only_what_its_cgroup_allows():
@@ -163,8 +163,8 @@ def test_gpu_that_cannot_be_read_is_hidden_like_the_others(value, unread):
 
     sound, plan = (plan_for(each, target=WITH_HOSTS_DEV, amd=value) for each in (host, faulted))
 
-    assert not plan.problems and plan.covers == sound.covers
-    assert plan.covers["/dev/dri"].isdisjoint({"renderD129", "card1"})
+    assert not plan.problems and plan.edits.covers == sound.edits.covers
+    assert plan.edits.covers["/dev/dri"].isdisjoint({"renderD129", "card1"})
 
 
 @pytest.mark.parametrize("value", ["all", DIVIDED, SERIAL])
@@ -175,12 +175,12 @@ def test_unreadable_partition_does_not_drop_out_of_its_gpu(value, node):
 
 def test_gpu_that_is_divided_anew_during_a_start_refuses_it():
     host = partitioned()
-    (grant,) = plan_for(host, amd="2").grants
-    assert read_changes(SnapshotHost(host.snapshot()), grant) == []
+    (seen,) = plan_for(host, amd="2").observations
+    assert read_changes(SnapshotHost(host.snapshot()), seen) == []
 
     host.remove(f"{KFD_TOPOLOGY}/2")
 
-    assert [finding.check for finding in read_changes(SnapshotHost(host.snapshot()), grant)] == ["in-flux"]
+    assert [finding.check.id for finding in read_changes(SnapshotHost(host.snapshot()), seen)] == ["in-flux"]
 
 
 @pytest.mark.parametrize(("driver", "said"), [("", "it has no driver"), ("amdgpu", "kfd does not list it")])
@@ -189,7 +189,9 @@ def test_instinct_that_cannot_compute_refuses_all_and_drains_the_node(driver, sa
     host.function("0000:e0:00.0", "1002:740c", "0x038000", driver)
 
     assert said in refused(plan_for(host, amd="all"))
-    health = examine(Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": "0"})
+    health = examine_for_job(
+        Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": "0"}
+    )
     assert [said in fault.text for fault in health.faults] == [True]
 
 
@@ -236,7 +238,7 @@ def test_value_past_the_limit_refuses_where_devhook_gives_the_gpus():
 def test_beside_the_toolkit_nothing_is_added_or_refused(value, found):
     plan = plan_for(partitioned(), target=BY_TOOLKIT, amd=value)
 
-    assert (checks(plan), plan.nodes, plan.covers) == (found, {}, {})
+    assert (checks(plan), plan.nodes, plan.edits.covers) == (found, {}, {})
 
 
 def test_entries_that_an_installed_toolkit_would_all_skip_only_warn():
@@ -308,12 +310,14 @@ def test_snapshot_has_no_serial_number_and_replays_the_policy(denied):
 
 @pytest.mark.parametrize(("ids", "faults"), [("0", 1), ("2", 1), ("", 0)])
 def test_prolog_of_a_job_with_any_gpu_looks_at_them_all(monkeypatch, ids, faults):
-    monkeypatch.setattr("devhook.health.await_nodes", lambda nodes: None)
+    monkeypatch.setattr("devhook.container.waiting.await_nodes", lambda nodes: None)
     host = amd_slingshot()
     host.files["/etc/slurm/gres.conf"] = "Name=gpu File=/dev/dri/renderD[130,131,128,129]\n"
     del host.nodes["/dev/dri/renderD130"]
 
-    health = examine(Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": ids})
+    health = examine_for_job(
+        Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": ids}
+    )
 
     assert ["renderD130 is missing" in fault.text for fault in health.faults] == [True] * faults
 
@@ -324,7 +328,7 @@ def test_job_that_has_its_gpu_through_the_hosts_dev_is_not_refused_for_slurms_id
 
     plan = plan_for(host, target=WITH_HOSTS_DEV, amd=value, cxi="auto")
 
-    assert (checks(plan), given(plan), plan.covers) == (["request-reading"], {"cxi2"}, {})
+    assert (checks(plan), given(plan), plan.edits.covers) == (["request-reading"], {"cxi2"}, {})
     assert plan_for(host, target=IN_STEP, amd=value).problems
     assert plan_for(host, {"amd": {"mode": "inject"}}, target=WITH_HOSTS_DEV, amd=value).problems
 
@@ -354,7 +358,7 @@ def test_container_that_tasks_share_may_name_the_other_tasks_gpus(value):
 
     assert given(restricted) >= {f"renderD{minor}" for minor in range(128, 132)}
     assert checks(restricted) == ["step-allocation"] and len(checks(whole)) == 1
-    assert all("renderD128" in kept for kept in whole.covers.values())
+    assert all("renderD128" in kept for kept in whole.edits.covers.values())
     assert plan_for(host, target=IN_STEP, amd=value, **PER_TASK | {"SLURM_GPUS_ON_NODE": "1"}).problems
 
 
@@ -398,4 +402,4 @@ def test_rocm_that_counts_the_hosts_gpus_draws_a_warning_and_keeps_them(variable
     plan = plan_for(amd_slingshot(), target=WITH_HOSTS_DEV, amd=value, **{variable: inner})
 
     assert checks(plan) == ["app-selection"] * warns
-    assert ("/dev/dri" in plan.covers) == (value != "all" and not warns)
+    assert ("/dev/dri" in plan.edits.covers) == (value != "all" and not warns)

@@ -79,11 +79,26 @@ def test_one_line_names_the_file_and_the_cause(dry_run, tmp_path, fault):
     assert err.startswith(f"devhook: {tmp_path / name}: ") and cause in err and len(err) < 400
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_byte_order_marks_and_crlf_just_work(dry_run, tmp_path, encoding):
+@pytest.mark.parametrize("name", ["state.json", "bundle/config.json", "policy.toml"])
+def test_file_in_utf_16_is_named_as_such(dry_run, tmp_path, name):
+    (tmp_path / name).write_text((tmp_path / name).read_text(), "utf-16")
+
+    status, _, err = dry_run()
+
+    assert status == 2 and name in err and "it is not in UTF-8" in err
+
+
+def test_snapshot_that_powershell_saved_opens(dry_run, tmp_path):
+    expected = dry_run()
+    (tmp_path / "host.json").write_text((tmp_path / "host.json").read_text(), "utf-16", newline="\r\n")
+
+    assert dry_run() == expected
+
+
+def test_byte_order_marks_and_crlf_just_work(dry_run, tmp_path):
     expected = dry_run()
     for name in ("state.json", "bundle/config.json", "host.json", "policy.toml"):
-        (tmp_path / name).write_text((tmp_path / name).read_text(), encoding, newline="\r\n")
+        (tmp_path / name).write_text((tmp_path / name).read_text(), "utf-8-sig", newline="\r\n")
 
     assert dry_run() == expected and "umad4" in expected[1] and "issm4" not in expected[1]
 

@@ -1,13 +1,14 @@
 """What a config.json says about its container."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
-from devhook.families.nvidia import request
+from devhook.callers.oci_target import target_of
 from devhook.oci.bundle import Bundle
-from devhook.oci.target import target_of
+from devhook.plan.stance import terms_by_family
+from devhook.policy import Policy
+from devhook.request import Request
 
 NAMESPACE, SANDBOX = "io.kubernetes.pod.namespace", "io.kubernetes.cri.sandbox-namespace"
 
@@ -37,11 +38,11 @@ def target(tmp_path):
     ],
 )
 def test_pod_cannot_annotate_its_way_into_another_namespace(target, annotations, namespace):
-    assert target(annotations=annotations).namespace == namespace
+    assert target(annotations=annotations).caller.namespace == namespace
 
 
 def test_pod_with_no_annotations_is_known_by_its_cgroup(target):
-    assert target(linux={"cgroupsPath": "kubepods-besteffort-pod1.slice:docker:abc"}).namespace == ""
+    assert target(linux={"cgroupsPath": "kubepods-besteffort-pod1.slice:docker:abc"}).caller.namespace == ""
 
 
 @pytest.mark.parametrize(
@@ -57,20 +58,20 @@ def test_pod_with_no_annotations_is_known_by_its_cgroup(target):
 def test_privileged_means_that_it_may_open_every_device_anyway(target, capabilities, rules, privileged):
     process = {"capabilities": {"bounding": capabilities}}
 
-    assert target(process, linux={"resources": {"devices": rules}}).privileged == privileged
+    assert target(process, linux={"resources": {"devices": rules}}).spec.privileged == privileged
 
 
 def test_memlock_is_the_specs_or_the_runtimes_unless_a_capability_lifts_it(target):
     lifted = {"capabilities": {"bounding": ["CAP_IPC_LOCK"]}}
 
-    assert target().memlock == 65536
-    assert target({"rlimits": [{"type": "RLIMIT_MEMLOCK", "soft": 5, "hard": 9}]}).memlock == 5
-    assert target(lifted).memlock is None
-    assert target({**lifted, "user": {"uid": 1000}}).memlock == 65536
+    assert target().spec.memlock == 65536
+    assert target({"rlimits": [{"type": "RLIMIT_MEMLOCK", "soft": 5, "hard": 9}]}).spec.memlock == 5
+    assert target(lifted).spec.memlock is None
+    assert target({**lifted, "user": {"uid": 1000}}).spec.memlock == 65536
 
 
 def toolkit_serves(target):
-    return request.toolkit_serves(SimpleNamespace(target=target, by_default=False))
+    return terms_by_family(Request({}), Policy({}), target)["nvidia"].stance.beside_tool
 
 
 def test_cdi_hooks_mean_that_the_toolkit_serves_it(target):
@@ -91,4 +92,4 @@ def test_containerds_own_gpu_hook_is_the_toolkit_too(target):
     [("/var/lib/kubelet/pods/1/etc-hosts", ""), ("/data/pods/run/overlay-containers/1/userdata/hosts", None)],
 )
 def test_pod_is_known_by_the_kubelets_mounts(target, source, namespace):
-    assert target(mounts=[{"destination": "/etc/hosts", "source": source}]).namespace == namespace
+    assert target(mounts=[{"destination": "/etc/hosts", "source": source}]).caller.namespace == namespace

@@ -7,11 +7,10 @@ import pytest
 
 from devhook.checks.inside import verified
 from devhook.families.rdma import links, scan
-from devhook.inventory.details import with_details
 from devhook.linux import network
-from devhook.model.device import Sight
-from devhook.model.target import DeviceRule, Given
-from devhook.plan.result import Plan
+from devhook.model.device import NodeView
+from devhook.model.spec import DeviceRule, Given
+from devhook.plan.observing import observe
 from devhook.samples import SAMPLES, gpu_node, six_adapters
 from devhook.snapshot import SnapshotHost
 from tests.support import hosts
@@ -100,13 +99,12 @@ def test_adapter_is_not_called_down_because_the_active_one_before_it_does_not_op
     host = six_adapters()
     plan = plan_for(host, target={**POD, "given": Given(frozenset(["/dev/infiniband"]))}, rdma="all")
     (grant,) = plan.grants
-    sights = {node.path: node.sight() for audit in grant.audits for node in audit.nodes}
+    views = {node.path: node.view() for audit in grant.audits for node in audit.nodes}
 
-    inside = verified(grant, {}, sights | {"/dev/infiniband/uverbs0": Sight()})
+    held, findings = verified(grant, views | {"/dev/infiniband/uverbs0": NodeView()})
+    seen = observe(SnapshotHost(host.snapshot()), grant, held, lambda: None, findings)
 
-    assert (
-        checks(Plan(plan.request, plan.policy, [with_details(SnapshotHost(host.snapshot()), inside)])) == []
-    )
+    assert len(held) == 5 and checks(plan.then((), [seen])) == []
 
 
 @pytest.mark.parametrize(("index", "empty"), [("0", False), ("1", True), ("255", True), ("-1", False)])
@@ -146,7 +144,7 @@ def test_zero_guid_is_found_on_an_adapter_that_only_the_pods_network_namespace_s
 @pytest.mark.parametrize(
     ("host", "policy", "env", "why"),
     [
-        (hosts.efa, {}, {"mellanox": "all"}, "none of them is a Mellanox one"),
+        (hosts.efa, {}, {"mellanox": "all"}, "the variable counts none of them"),
         (six_adapters, {"deny": NAMES}, {"rdma": "all"}, "policy denies them"),
         (hosts.roce, {}, {"rdma": "all,^mlx5_0"}, "the request excludes them"),
     ],
@@ -168,7 +166,7 @@ def test_nothing_is_missed_where_nothing_was_wanted_or_only_nvlink_has_adapters(
         ({}, "--ulimit", "--network host"),
         (holding(0), "IPC_LOCK", "hostNetwork"),
         ({"under_enroot": True}, "ulimit -l", "ENROOT_UNSHARE_NET"),
-        (SLURM, "send this to the cluster's admin", "ENROOT_UNSHARE_NET"),
+        (SLURM, "as the cluster's admin", "ENROOT_UNSHARE_NET"),
     ],
 )
 def test_remedy_suits_its_reader(target, memlock, network):

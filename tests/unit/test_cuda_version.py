@@ -3,7 +3,7 @@
 import pytest
 
 from devhook.families.nvidia.requirements import Platform, holds
-from devhook.model.target import Given
+from devhook.model.spec import Given
 from devhook.samples.builder import SimulatedHost
 from tests.support.plans import plan_for
 

@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from devhook.errors import BadInput
-from devhook.model.target import Given
+from devhook.model.spec import Given
 from devhook.policy import Policy
 from devhook.samples import VGPU_UUIDS, gpu_node, vgpu
 from devhook.samples.builder import DRIVER_VERSION, MAJORS, SimulatedHost
@@ -63,7 +63,7 @@ def test_index_is_pci_order_not_the_minor():
 def test_none_still_gives_control_nodes_and_libraries(host):
     plan = plan_for(host, nvidia="none")
 
-    assert given(plan) == {"nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"} and plan.files
+    assert given(plan) == {"nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"} and plan.edits.files
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_capabilities_choose_nodes_and_files(host, capabilities, nodes, files):
     plan = plan_for(host, nvidia="0", NVIDIA_DRIVER_CAPABILITIES=capabilities)
 
     assert given(plan) == {"nvidia0", "nvidiactl", *nodes}
-    assert {name for file in plan.files for name in file.names if DRIVER_VERSION not in name} == files
+    assert {name for file in plan.edits.files for name in file.names if DRIVER_VERSION not in name} == files
     assert ("for graphics, libGLX_nvidia is not installed" in "".join(plan.warnings)) == (
         "graphics" in capabilities
     )
@@ -155,7 +155,7 @@ def test_missing_libcuda_refuses_unless_the_image_carries_the_driver(host):
 
     assert "libcuda is not installed on the host" in refused(plan_for(host, nvidia="0"))
     plan = plan_for(host, {"nvidia": {"libraries": False}}, nvidia="0")
-    assert "nvidia0" in given(plan) and not plan.files
+    assert "nvidia0" in given(plan) and not plan.edits.files
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_libraries_are_found_where_drivers_put_them(directory, root):
 
     for source in (host, capture(SnapshotHost(host.snapshot()), Policy(policy))):
         plan = plan_for(source, policy, nvidia="0")
-        assert plan.files[0].source == f"{root}{directory}/libcuda.so.{DRIVER_VERSION}"
+        assert plan.edits.files[0].source == f"{root}{directory}/libcuda.so.{DRIVER_VERSION}"
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_libraries_are_found_where_drivers_put_them(directory, root):
 def test_inject_or_verify(host, mode, target, injects, audits):
     plan = plan_for(host, {"nvidia": {"mode": mode}}, target=target, nvidia="0")
 
-    assert (bool(given(plan)), bool(plan.audits)) == (injects, audits)
+    assert (bool(given(plan)), bool(audits(plan))) == (injects, audits)
 
 
 def test_toolkits_accept_settings_are_honoured(host):

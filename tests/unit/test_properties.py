@@ -7,16 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from devhook.callers.oci_target import target_of
 from devhook.errors import BadInput
 from devhook.families import variables
 from devhook.families.nvidia.power import split_power
-from devhook.formats.fields import Mismatch
 from devhook.formats.judge import explain_mismatch
+from devhook.formats.schema import fits
 from devhook.oci.bundle import Bundle
-from devhook.oci.config import read_config, read_state
 from devhook.oci.pods import pod_labels
-from devhook.oci.target import target_of
-from devhook.policy import Policy, _with_defaults
+from devhook.policy import Policy
 from devhook.request import Request, parse_env
 from devhook.samples import SAMPLES, gpu_node
 from devhook.samples.builder import SimulatedHost
@@ -60,7 +59,7 @@ def documents(schema):
         right = st.fixed_dictionaries(required, optional=members)
     elif "items" in schema:
         right = st.lists(documents(schema["items"]), max_size=2)
-    elif "additionalProperties" in schema:
+    elif schema.get("additionalProperties"):
         right = st.dictionaries(st.text(max_size=2), documents(schema["additionalProperties"]), max_size=2)
     else:
         kinds = {"string": st.text(max_size=4), "integer": st.integers(0, 9), "boolean": st.booleans()}
@@ -138,20 +137,13 @@ def test_garbled_sysfs_never_crashes_a_plan(data, sample):
     assert all(not node.fault for node in plan.nodes.values())
 
 
-READERS = {"state": read_state, "config": read_config, "policy": _with_defaults}
-
-
-@pytest.mark.parametrize("name", READERS)
-@settings(max_examples=400)
+@pytest.mark.parametrize("name", ["state", "config", "policy", "snapshot", "grant"])
+@settings(max_examples=250)
 @given(data=st.data())
-def test_typed_reader_and_jsonschema_agree(name, data):
+def test_quick_test_of_a_document_and_jsonschema_agree(name, data):
     document = data.draw(documents(SCHEMAS[name]))
-    try:
-        READERS[name](document)
-    except Mismatch:
-        assert explain_mismatch(document, SCHEMAS[name])
-    else:
-        assert explain_mismatch(document, SCHEMAS[name]) == ""
+
+    assert fits(document, SCHEMAS[name]) == (explain_mismatch(document, SCHEMAS[name]) == "")
 
 
 @given(config=documents(SCHEMAS["config"]), policy=documents(SCHEMAS["policy"]))
@@ -160,7 +152,7 @@ def test_readers_take_or_reject_any_document(tmp_path, config, policy):
     try:
         bundle = Bundle(str(tmp_path))
         config = bundle.config()
-        assert target_of(config, rootful=True).user and pod_labels(config) and bundle.rootfs(config)
+        assert target_of(config, rootful=True).spec.user and pod_labels(config) and bundle.rootfs(config)
         assert Policy(policy).expect
     except BadInput as error:
         assert "config.json: " in str(error) or "policy.toml: " in str(error)

@@ -3,12 +3,12 @@
 import pytest
 
 from devhook.errors import BadInput
-from devhook.inventory.changes import read_changes
-from devhook.model.target import Given
+from devhook.model.spec import Given
+from devhook.plan.observing import read_changes
 from devhook.samples import aws_p4d, azure_ndv5, dgx2, dual_port, gpu_node, six_adapters
 from devhook.samples.builder import SimulatedHost
 from devhook.snapshot import SnapshotHost
-from tests.support.plans import chosen, given, plan_for, refused
+from tests.support.plans import chosen, given, notes, plan_for, refused
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_selectors(host, value, numbers):
 def test_values_that_ask_for_nothing(host, value):
     plan = plan_for(host, mellanox=value)
 
-    assert not plan.request and not plan.nodes and not plan.covers
+    assert not plan.request and not plan.nodes and not plan.edits.covers
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_scalable_functions_come_last_and_by_name(host):
 def test_management_nodes_that_shut_the_user_out_are_left_out_unless_required(host):
     plan = plan_for(host, uid=1000, mellanox="0")
 
-    assert given(plan) == {"uverbs0", "rdma_cm"} and "umad0 is closed to uid 1000" in plan.notes[0]
+    assert given(plan) == {"uverbs0", "rdma_cm"} and "umad0 is closed to uid 1000" in notes(plan)[0]
     assert "umad0 is closed" in refused(
         plan_for(host, {"rdma": {"umad": "required"}}, uid=1000, mellanox="0")
     )
@@ -332,5 +332,8 @@ def test_smi_device_is_a_part_of_its_adapter(host):
     plan = plan_for(host, mellanox="82:00.0")
 
     assert given(plan) == {"uverbs4", "umad4", "issm4", "umad6", "rdma_cm"}
-    assert not read_changes(SnapshotHost(host.snapshot()), plan.grants[0])
-    assert "smi0" in plan.covers["/sys/class/infiniband"] and len(chosen(plan_for(host, mellanox="all"))) == 6
+    assert not read_changes(SnapshotHost(host.snapshot()), plan.observations[0])
+    assert (
+        "smi0" in plan.edits.covers["/sys/class/infiniband"]
+        and len(chosen(plan_for(host, mellanox="all"))) == 6
+    )

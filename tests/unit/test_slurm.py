@@ -2,14 +2,15 @@
 
 import pytest
 
-from devhook.families.allocation import ids_on_node
 from devhook.health import examine
 from devhook.inventory import Inventory
-from devhook.model.target import Given
+from devhook.model.spec import Given
 from devhook.policy import Policy
 from devhook.records.holders import _owner_uid_request, _slurm_job
 from devhook.samples import SimulatedHost, gpu_node
 from devhook.slurm import control
+from devhook.slurm.allocation import ids_on_node
+from devhook.slurm.draining import examine_for_job
 from devhook.snapshot import SnapshotHost
 from tests.support.hosts import entry, set_port
 from tests.support.plans import chosen, plan_for, refused
@@ -25,16 +26,16 @@ def first_task():
     return host
 
 
-@pytest.mark.parametrize("hooks", [frozenset(), frozenset(["98-nvidia.sh"])])
+@pytest.mark.parametrize("hooks", [frozenset(), frozenset(["nvidia"])])
 def test_container_holds_every_tasks_gpus_and_their_adapters(hooks):
-    target = UNDER_SLURM | {"earlier_hooks": hooks}
+    target = UNDER_SLURM | {"stock_hooks": hooks}
 
     plan = plan_for(
         first_task(), target=target, nvidia="all", mellanox="auto", SLURM_STEP_GPUS="0,2", **PER_TASK
     )
 
     assert (chosen(plan), plan.warnings) == (["nvidia0", "nvidia2", "mlx5_0", "mlx5_1"], [])
-    assert "/dev/nvidia2" in plan.nodes and bool(plan.files) != bool(hooks)
+    assert "/dev/nvidia2" in plan.nodes and bool(plan.edits.files) != bool(hooks)
 
 
 def test_auto_follows_the_steps_gpus_where_no_variable_names_them():
@@ -165,7 +166,7 @@ def test_slurms_variables_mean_nothing_to_an_oci_container():
 
 
 def test_gpu_that_has_gone_refuses_under_enroots_own_hook_too():
-    target = UNDER_SLURM | {"earlier_hooks": frozenset(["98-nvidia.sh"])}
+    target = UNDER_SLURM | {"stock_hooks": frozenset(["nvidia"])}
 
     (problem,) = plan_for(gpu_node(), {"expect": {"nvidia": 5}}, target=target, nvidia="all").problems
 
@@ -173,7 +174,8 @@ def test_gpu_that_has_gone_refuses_under_enroots_own_hook_too():
 
 
 def faults(host, policy=None, job=None, with_expect=False):
-    health = examine(Inventory(SnapshotHost(host.snapshot())), Policy(policy or {}), with_expect, job)
+    node = Inventory(SnapshotHost(host.snapshot())), Policy(policy or {}), with_expect
+    health = examine(*node) if job is None else examine_for_job(*node, job)
     return [fault.check for fault in health.faults]
 
 

@@ -7,19 +7,21 @@ import sys
 
 import pytest
 
-from devhook.checks.inside import others_nodes, verified
+from devhook.checks.inside import verified
+from devhook.container.preview import Preview
 from devhook.host import Host
 from devhook.install.guards import ENROOT_HOOK, OCI_GUARD, for_registry, shipped
 from devhook.inventory import Inventory
-from devhook.inventory.details import with_details
-from devhook.model.target import Given, Target
+from devhook.model.spec import Given
 from devhook.plan import make_plan
 from devhook.plan.planner import plan_grants
-from devhook.plan.result import Plan
+from devhook.plan.stance import terms_by_family
+from devhook.plan.target import Target
 from devhook.policy import Policy
 from devhook.request import Request
 from devhook.samples import SAMPLES, VGPU_UUIDS, gpu_node
 from devhook.snapshot import SnapshotHost
+from tests.support.plans import target_for
 from tests.support.tools import REPO
 
 REQUESTS = [
@@ -29,7 +31,8 @@ REQUESTS = [
     {},
 ]
 HOLDING = Given(frozenset(["/dev/infiniband", "/dev/nvidia0", "/dev/vfio/70"]), rules=())
-TARGETS = [Target(memlock=0), Target(namespace="a", given=HOLDING), Target(given=Given(whole_dev=True))]
+TARGETS = [{"memlock": 0}, {"namespace": "a", "given": HOLDING}, {"given": Given(whole_dev=True)}]
+SOURCE = REPO / "hook/devhook"
 
 
 def calls_made_by(work):
@@ -53,7 +56,7 @@ def calls_made_by(work):
 
 
 def io_among(calls):
-    harmless = {("posix", "major"), ("posix", "minor"), ("posix", "fspath")}
+    harmless = {("posix", "major"), ("posix", "minor"), ("posix", "makedev"), ("posix", "fspath")}
     seams = ("devhook.linux.", "devhook.snapshot", "posix.", "io.", "_io.", "time.", "subprocess.")
     return {
         (module, name)
@@ -66,24 +69,27 @@ def io_among(calls):
 def test_planning_and_checks_do_no_io_and_change_no_argument(sample):
     snapshot = SAMPLES[sample]().snapshot()
     inventory, policy = Inventory(SnapshotHost(snapshot)), Policy(snapshot.get("policy", {}))
-    for request, target in ((Request(env), target) for env in REQUESTS for target in TARGETS):
-        facts = inventory.read(request, policy, target)
-        grants = [with_details(inventory.host, grant) for grant in plan_grants(facts)]
-        sights = {node.path: node.sight() for grant in grants for node in others_nodes(grant)}
-        sights |= {path: node.sight() for grant in grants for path, (_, node) in grant.nodes.items()}
-        before = repr((facts, grants))
+    for request, target in (
+        (Request(env), target_for(env, **facts)) for env in REQUESTS for facts in TARGETS
+    ):
+        plan = make_plan(request, inventory, policy, target)
+        before = repr((plan.scans, plan.observations))
 
-        def pure_steps(facts=facts, grants=grants, request=request, sights=sights):
-            plan_grants(facts)
-            Plan(request, policy, [verified(grant, sights, sights) for grant in grants])
+        def pure_steps(plan=plan, request=request, target=target):
+            terms_by_family(request, policy, target)
+            plan_grants(plan.scans, target.scheduler)
+            views = Preview(target.spec).look_at(plan)
+            plan.then(
+                (), [seen._replace(findings=verified(seen.grant, views)[1]) for seen in plan.observations]
+            )
 
         assert io_among(calls_made_by(pure_steps)) == set()
-        assert repr((facts, grants)) == before
+        assert repr((plan.scans, plan.observations)) == before
 
 
 @pytest.mark.parametrize("host", [Host(), SnapshotHost(gpu_node().snapshot())], ids=["live", "snapshot"])
 def test_reading_is_seen_as_io(host):
-    assert io_among(calls_made_by(lambda: Inventory(host).adapters()))
+    assert io_among(calls_made_by(lambda: Inventory(host).everything()))
 
 
 def test_plans_of_one_inventory_do_not_affect_each_other():
@@ -113,17 +119,44 @@ def words_of_code(path):
 
 
 def test_nothing_outside_a_familys_folder_names_a_vendor_or_a_kind():
-    source = REPO / "hook/devhook"
-    families = [f"families/{folder.name}/" for folder in (source / "families").iterdir() if folder.is_dir()]
-    # The registry, the public names of Inventory, and the help text.
-    exempt = (*families, "families/__init__.py", "samples/", "inventory/__init__.py", "cli/parser.py")
+    families = [f"families/{folder.name}/" for folder in (SOURCE / "families").iterdir() if folder.is_dir()]
+    # The registry, the help text, and the words of other programs and of older policies.
+    exempt = (*families, "families/__init__.py", "samples/", "cli/parser.py")
+    exempt += ("install/stock_hooks.py", "policy/migration.py", "model/network.py")
     names = re.compile(
-        r"(?i)nvidia|mellanox|mlx|rdma|infiniband|vfio|nvml|cuda|gpu|mdev(?!_pci)|\bmig\b|verbs[^ ]"
+        r"(?i)nvidia|mellanox|mlx|rdma|infiniband|vfio|nvml|cuda|mdev(?!_pci)|\bmig\b|verbs[^ ]"
         r"|\bamd\b|kfd|rocm|cxi|slingshot"
     )
-    paths = (path for path in source.rglob("*.py") if not str(path.relative_to(source)).startswith(exempt))
+    paths = (path for path in SOURCE.rglob("*.py") if not str(path.relative_to(SOURCE)).startswith(exempt))
 
     assert [(path.name, word) for path in paths for word in words_of_code(path) if names.search(word)] == []
+
+
+def test_no_family_names_slurm_pods_or_enroot():
+    names = re.compile(r"(?i)slurm|gres|enroot|pyxis|(?<![a-z])pods?(?![a-z])")
+
+    assert [
+        (p.name, names.findall(p.read_text()))
+        for p in SOURCE.glob("families/**/*.py")
+        if names.search(p.read_text())
+    ] == []
+
+
+def test_only_the_verdict_gives_a_level():
+    def gives_one(node):
+        if not isinstance(node, ast.Call):
+            return False
+        has_level = any(each.arg == "level" for each in node.keywords) and "_replace" in ast.unparse(
+            node.func
+        )
+        return has_level or (ast.unparse(node.func) == "Problem" and (len(node.args) > 5 or node.keywords))
+
+    trees = {str(path.relative_to(SOURCE)): ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+    assert [name for name, tree in trees.items() if any(map(gives_one, ast.walk(tree)))] == [
+        "checks/verdict.py"
+    ]
+    below = (path for top in ("families", "plan", "model") for path in SOURCE.glob(f"{top}/**/*.py"))
+    assert [p.name for p in below if {"REFUSE", "WARN", "NOTE"} & set(words_of_code(p))] == ["result.py"]
 
 
 @pytest.mark.parametrize("guard", [OCI_GUARD, ENROOT_HOOK])

@@ -4,9 +4,9 @@ from typing import Any
 
 from devhook.agent.log import log
 from devhook.agent.messages import NRI
+from devhook.callers.oci_target import target_of
 from devhook.errors import explain
 from devhook.families import FAMILIES, family_named, variables
-from devhook.families.reports import reports_of
 from devhook.flow import is_of_concern
 from devhook.host import Host
 from devhook.inventory import Inventory
@@ -14,13 +14,12 @@ from devhook.linux import process
 from devhook.linux.child import run_in_child
 from devhook.model import Json
 from devhook.model.grant import ADAPTER
-from devhook.model.target import Target
 from devhook.model.users import IDENTITY
-from devhook.oci.config import Config, read_config
+from devhook.oci.config import Config, is_our_hook, read_config
 from devhook.oci.spec_entries import agents_hook
-from devhook.oci.target import is_our_hook, target_of
-from devhook.plan.planner import plan_grants
-from devhook.policy import Policy, policy_or_default
+from devhook.plan import make_plan
+from devhook.plan.target import Target
+from devhook.policy import Policy, usable_policy
 from devhook.request import Request, parse_env
 
 _MEMLOCK, _UNLIMITED = "RLIMIT_MEMLOCK", 2**64 - 1
@@ -32,21 +31,21 @@ _ADAPTER_NODES = tuple(each for family in FAMILIES if family.role == ADAPTER for
 
 def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -> Any:
     config, env = _as_config(container), parse_env(container.env)
-    target = target_of(config, rootful=True)._replace(namespace=pod.namespace)
+    spec, caller, _ = target_of(config, rootful=True)
     # NRI shows no capabilities, but only a privileged container has a rule for every device.
-    target = target._replace(sys_admin=target.privileged)
+    target = Target(spec._replace(sys_admin=spec.privileged), caller).told(namespace=pod.namespace)
     # Even `void` counts, since a vendor's runtime adds its devices after NRI.
     if env.keys().isdisjoint(variables()) and not is_of_concern(Request({}), target):
         return NRI.Adjustment()
     adjust = NRI.Adjustment() if any(map(is_our_hook, config.hooks)) else hook_only(command)
-    if (policy := policy_or_default()).tunes_pods:
+    if (policy := usable_policy()).tunes_pods:
         try:
             holds_adapter, tuning = run_in_child(lambda: _tuning(Request(env), policy, target), _TIME_LIMIT)
         except OSError as error:
             log.warning("cannot tune", pod=f"{pod.namespace}/{pod.name}", error=explain(error))
             holds_adapter, tuning = False, {}
         # One that has moved to the pod's network namespace is no longer in the host's sysfs.
-        holds_adapter |= target.holds_under(_ADAPTER_NODES)
+        holds_adapter |= spec.holds_under(_ADAPTER_NODES)
         adjust.env.extend(NRI.Variable(key=key, value=tuning[key]) for key in tuning if key not in env)
         if holds_adapter and runtime_pid and all(limit.type != _MEMLOCK for limit in container.rlimits):
             highest = highest_memlock(runtime_pid)
@@ -70,10 +69,10 @@ def highest_memlock(runtime_pid: int) -> int:
 
 
 def _tuning(request: Request, policy: Policy, target: Target) -> tuple[bool, dict[str, str]]:
-    """Whether the container will hold an adapter, and the variables that name those which it will."""
-    grants = plan_grants(Inventory(Host()).read(request, policy, target))
-    held = [grant for grant in grants if grant.held and family_named(grant.family).role == ADAPTER]
-    tunings = (reports_of(family_named(grant.family)).tuning(grant) for grant in held)
+    """Says whether the container will hold an adapter, and returns the variables that name those."""
+    plan = make_plan(request, Inventory(Host()), policy, target)
+    held = [grant for grant in plan.grants if grant.held and family_named(grant.family).role == ADAPTER]
+    tunings = (family_named(grant.family).reports().tuning(grant.held) for grant in held)
     return bool(held), {k: v for each in tunings for k, v in each.items()}
 
 

@@ -6,7 +6,7 @@ import time
 
 from devhook.agent.cluster import Cluster, Condition
 from devhook.agent.log import log
-from devhook.errors import BadInput, Finding, explain
+from devhook.errors import BadInput, Problem, explain
 from devhook.families import FAMILIES
 from devhook.health import examine
 from devhook.host import Host
@@ -54,7 +54,7 @@ def judge() -> Condition:
         policy = load_policy()
     except BadInput as error:
         return Condition("Unknown", "PolicyError", str(error))
-    faults, doubts, _ = examine(Inventory(Host()), policy, with_expect=True, job=None)
+    faults, doubts, _ = examine(Inventory(Host()), policy, with_expect=True)
     if faults:
         return Condition("True", "DeviceBroken", _listed(faults))
     if doubts:
@@ -62,5 +62,5 @@ def judge() -> Condition:
     return Condition("False", "DevicesWhole", "devhook finds no fault in a device")
 
 
-def _listed(findings: list[Finding]) -> str:
+def _listed(findings: list[Problem]) -> str:
     return findings[0].sentence() + (f" (and {len(findings) - 1} more)" if len(findings) > 1 else "")

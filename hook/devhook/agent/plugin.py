@@ -12,7 +12,8 @@ from devhook.agent.log import log
 from devhook.agent.messages import NRI
 from devhook.agent.validator import hook_ban
 from devhook.agent.wire import Call, Wire
-from devhook.errors import BadInput, explain
+from devhook.errors import BadInput, Problem, explain
+from devhook.model.checks import SET_UP
 from devhook.records.agents import ban_finding, presence
 
 # Last among the plugins, to see the devices, variables and limits that the others add.
@@ -102,7 +103,7 @@ class Plugin:
     def _announce(self, configuration: Any, wire: Wire, until_hung_up: ExitStack) -> None:
         log.info("connected", runtime=configuration.runtime, version=configuration.version)
         if key := hook_ban(configuration.runtime, wire.runtime_pid):
-            self.ban = ban_finding(configuration.runtime, key).sentence()
+            self.ban = Problem(*ban_finding(configuration.runtime, key)[1:4], SET_UP.id).sentence()
             log.error(self.ban)
         until_hung_up.enter_context(presence(configuration.runtime))
         if self._take_over:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from devhook.agent.cluster import Cluster
 from devhook.agent.plugin import PodContainer
-from devhook.errors import Finding
+from devhook.errors import Problem
 from devhook.model import Json
 from devhook.records import stores
 from devhook.records.messages import REFUSALS, WARNINGS
@@ -30,7 +30,7 @@ class PodEvents:
         recent = {
             (record["id"], record["time"]): (reason, record)
             for kind, reason in _REASONS.items()
-            for record in read_records(0, kind, MESSAGE)
+            for record, *_ in read_records(0, kind, MESSAGE)
             if record["time"] > oldest
         }
         self._posted &= recent.keys()
@@ -51,7 +51,7 @@ def _messages(record: Json) -> list[str]:
     """A refusal with no problems, such as for a bad policy, is all in the kubelet's own Event."""
     problems = record["problems"]
     said = [
-        Finding(each["subject"], each["problem"], each["remedy"], each.get("check", "set-up")).sentence()
+        Problem(each["subject"], each["problem"], each["remedy"], each.get("check", "set-up")).sentence()
         for each in problems[:_MAX_EVENTS]
     ]
     if len(problems) > _MAX_EVENTS:

@@ -14,10 +14,9 @@ from devhook.agent.host_copy import HostCopy
 from devhook.agent.log import log
 from devhook.agent.plugin import Plugin
 from devhook.families import FAMILIES
-from devhook.families.reports import reports_of
 from devhook.install.changes import LEDGER
 from devhook.linux.child import find_program
-from devhook.linux.events import Events
+from devhook.linux.events import Watcher
 from devhook.linux.files import exists
 from devhook.policy import hosts_policy_files
 from devhook.records import stores
@@ -36,7 +35,7 @@ def run_agent(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     for family in FAMILIES:  # Now, so that no child is forked in the middle of another thread's import.
-        family.steps(), reports_of(family)
+        family.steps(), family.reports()
     events, condition = (
         pod_events.PodEvents(cluster, plugin.containers),
         node_condition.NodeCondition(cluster),
@@ -86,7 +85,7 @@ def _leave_no_trace(copy: HostCopy) -> None:
 
 
 def _until_change(directories: list[str]) -> Callable[[], None]:
-    events = Events(directories, of_kernel=False)
+    events = Watcher(directories, of_kernel=False)
 
     def wait() -> None:
         if events.wait(_LOOK_AGAIN):

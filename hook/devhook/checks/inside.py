@@ -1,164 +1,164 @@
-"""Judge a grant by what a look inside the container found."""
+"""Judge a grant by what the container has at its nodes' paths."""
 
 import errno
 from collections.abc import Iterator, Mapping
 
-from devhook.errors import REFUSE, REQUEST, Finding
+from devhook.errors import REQUEST
 from devhook.families import family_named
 from devhook.families.covers import is_shared
-from devhook.model.checks import DEVICE_NODE, GRANTED_BY_OTHERS, NO_ACCESS, STRAY_NODE
-from devhook.model.device import Device, Node, Sight
-from devhook.model.grant import ACCELERATOR, VERIFY, Audit, Grant
+from devhook.model.caller import Advice
+from devhook.model.checks import DEVICE_NODE, GRANTED_BY_OTHERS, NO_ACCESS, STALE_NODE, STRAY_NODE, Finding
+from devhook.model.device import Device, Node, NodeView
+from devhook.model.grant import ACCELERATOR, Audit, Grant, Terms
 
 # By the path of the node.
-Sights = Mapping[str, Sight]
-
-_REGRANT = "correct or renew what grants it: --device, a volume, the device plugin or the CDI spec"
+Views = Mapping[str, NodeView]
 
 
-def obstacle(subject: str, node: Node, sight: Sight, as_user: bool = True) -> Finding | None:
-    """What keeps the container from using a node."""
+def obstacle(subject: str, node: Node, view: NodeView, advice: Advice = Advice()) -> Finding | None:  # noqa: B008
+    """Says what keeps the container from using a node."""
     path, name = node.path, node.name
     if not node.listed:
         return node.finding(subject)
-    if not sight.file_mode and sight.denial:
+    if not view.file_mode and view.denial:
         text = f"{path} is in a directory that is closed to the container's user"
         return NO_ACCESS.finding(subject, text, "chmod 0755 that directory")
-    if not sight.file_mode:
+    if not view.file_mode:
         return DEVICE_NODE.finding(
-            subject, f"{path} is missing in the container", _REGRANT, cause=f"{name} is missing"
+            subject, f"{path} is missing in the container", advice.regrant, f"{name} is missing"
         )
-    if mismatch := node.mismatch(sight.file_mode, sight.file_device):
-        return DEVICE_NODE.finding(
-            subject, f"in the container, {mismatch}", _REGRANT, cause=f"{name} is stale"
+    if mismatch := node.mismatch(view.file_mode, view.file_device):
+        return STALE_NODE.finding(
+            subject, f"in the container, {mismatch}", advice.regrant, f"{name} is stale"
         )
-    if sight.on_nodev:
+    if view.on_nodev:
         text, remedy = f"{path} is on a nodev mount in the container", "mount it with the dev option"
-        return NO_ACCESS.finding(subject, text, remedy, cause=f"{name} is on a nodev mount")
-    if sight.denial == errno.EPERM and node.of_another_task:
-        return None
-    if sight.denial == errno.EPERM:
+        return NO_ACCESS.finding(subject, text, remedy, f"{name} is on a nodev mount")
+    if view.denial == errno.EPERM and not node.of_another_task:
         text = f"{path} is there, but the container's cgroup denies it"
         remedy = f"grant it as a device, not as a volume, or add the rule 'c {node.numbers} rw'"
-        return NO_ACCESS.finding(subject, text, remedy, cause=f"its cgroup denies {name}")
-    if sight.denial and as_user:
-        owner = f"mode {sight.file_mode & 0o7777:04o}, owner {sight.uid}:{sight.gid}"
+        return NO_ACCESS.finding(subject, text, remedy, f"its cgroup denies {name}")
+    if view.denial == errno.EACCES:
+        owner = f"mode {view.file_mode & 0o7777:04o}, owner {view.uid}:{view.gid}"
+        text, remedy = f"{path} is closed to the container's user: {owner}", advice.group.format(gid=view.gid)
+        return NO_ACCESS.finding(subject, text, remedy, f"{name} is closed to its user")
+    if view.denied_label:
         text, remedy = (
-            f"{path} is closed to the container's user: {owner}",
-            "run as its owner or in its group",
-        )
-        return NO_ACCESS.finding(subject, text, remedy, cause=f"{name} is closed to its user")
-    if sight.denied_label:
-        text, remedy = (
-            f"SELinux denies {path}, labelled {sight.denied_label}",
+            f"SELinux denies {path}, labelled {view.denied_label}",
             "setsebool -P container_use_devices on",
         )
-        return DEVICE_NODE.finding(subject, text, remedy, cause=f"SELinux denies {name}")
+        return DEVICE_NODE.finding(subject, text, remedy, f"SELinux denies {name}")
     return None
 
 
-def by_others(finding: Finding) -> Finding:
-    """What would refuse a device that was asked for is, for any other, a matter for policy."""
-    return finding._replace(check=GRANTED_BY_OTHERS.id, level="") if finding.level == REFUSE else finding
+def opens_for_root(node: Node, view: NodeView) -> bool:
+    """Says whether only an owner, a mode or a label could keep the container from using a node."""
+    return not obstacle("", node, _regardless_of_user(view)._replace(denied_label=""))
+
+
+def _regardless_of_user(view: NodeView) -> NodeView:
+    return view._replace(denial=0) if view.denial == errno.EACCES and view.file_mode else view
 
 
 def others_nodes(grant: Grant) -> list[Node]:
-    """The nodes to look at beside those that devhook adds. Their owners may yet change, as in KubeVirt."""
-    return [
-        *(node for audit in grant.audits for node in audit.nodes),
-        *(d.nodes[0] for d in _bystanders(grant)),
-    ]
+    """Returns the nodes to look at beside those that devhook adds."""
+    audited = (node for audit in grant.audits for node in audit.nodes)
+    return [*audited, *(device.nodes[0] for device in _bystanders(grant))]
 
 
 def _bystanders(grant: Grant) -> list[Device]:
-    """Devices whose nodes may have come in with a directory."""
-    directory, terms = family_named(grant.family).node_directory, grant.terms
-    if not directory or not is_shared(directory, terms) or directory in grant.covers:
+    """Returns the devices whose nodes may have come in with a directory."""
+    directory = family_named(grant.family).node_directory
+    if not directory or not is_shared(directory, grant.terms) or directory in grant.edits.covers:
         return []
-    chosen = set(grant.choice.named) | (set() if grant.choice.mode == VERIFY else set(grant.choice.implied))
+    chosen = set(grant.chosen)
     return [device for device in grant.scan.devices if device.nodes and device not in chosen]
 
 
-def verified(grant: Grant, added: Sights, others: Sights) -> Grant:
-    """With the devices that the container really has, and a finding for each gap."""
-    target = grant.terms.target
+def verified(grant: Grant, views: Views) -> tuple[tuple[Device, ...], tuple[Finding, ...]]:
+    """Returns the devices that the container really has, and a finding for each gap."""
+    terms = grant.terms
+    owners = {node.path: device.id for device in grant.held for node in device.nodes}
     findings = [
         # A CDI spec may be older than the day on which a node became part of its device.
-        by_others(f) if target.by_cdi and node.extra else f
-        for subject, node in grant.nodes.values()
-        if (f := obstacle(subject, node, added[node.path], not target.any_user))
+        (_only_a_warning(gap) if terms.caller.by_cdi and node.extra else gap)._replace(
+            device=owners.get(node.path, "")
+        )
+        for subject, node in grant.edits.nodes
+        if (gap := _gap(subject, node, views, terms))
     ]
-    held = [
-        device
-        for device in grant.held
-        if all(audit.device != device or audit.required for audit in grant.audits)
-    ]
+    optional = {audit.device for audit in grant.audits if not audit.required}
+    chosen = set(grant.chosen) if optional else set()
+    held = [device for device in grant.held if device not in optional or device in chosen]
     named_kinds = {audit.device.kind for audit in grant.audits if audit.required}
-    meant = [audit for audit in grant.audits if _is_meant(audit, grant, others)]
+    meant = [audit for audit in grant.audits if _is_meant(audit, terms, views)]
     for audit in meant:
-        findings += _audit_findings(audit, grant, others)
+        found = _audit_findings(audit, grant, views)
+        findings += [finding._replace(device=audit.device.id, origin=audit.origin) for finding in found]
         # Where every device opens, those that were named are the ones that it holds.
         if not audit.required and not (audit.incidental and audit.device.kind in named_kinds):
             held.append(audit.device)
-    findings += _strays(grant, {*held, *(audit.device for audit in meant)}, others)
-    return grant._replace(held=tuple(held), findings=(*grant.findings, *findings), sights=others)
+    findings += _strays(grant, {*held, *(audit.device for audit in meant)}, views)
+    return tuple(dict.fromkeys(held)), tuple(findings)
 
 
-def _is_meant(audit: Audit, grant: Grant, sights: Sights) -> bool:
+def _gap(subject: str, node: Node, views: Views, terms: Terms, any_user: bool = False) -> Finding | None:
+    view = _regardless_of_user(views[node.path]) if any_user or terms.spec.any_user else views[node.path]
+    return obstacle(subject, node, view, terms.caller.advice)
+
+
+def _only_a_warning(finding: Finding) -> Finding:
+    return finding._replace(check=GRANTED_BY_OTHERS.blaming(finding.check.fault))
+
+
+def _is_meant(audit: Audit, terms: Terms, views: Views) -> bool:
     first = audit.nodes[0]
-    sight = sights[first.path]
-    if audit.required or not obstacle("", first, sight._replace(denied_label=""), as_user=False):
+    view = views[first.path]
+    is_listed = first.path in terms.spec.given.paths and not terms.spec.has_every_device
+    if audit.required or is_listed or (first.listed and opens_for_root(first, view)):
         return True
-    is_listed = first.path in grant.terms.target.given.paths and not grant.terms.target.has_every_device
-    return is_listed or (_is_denied(first, sight) and not audit.incidental)
+    return _is_denied(first, view) and not audit.incidental
 
 
-def _is_denied(node: Node, sight: Sight) -> bool:
-    return sight.denial == errno.EPERM and not node.mismatch(sight.file_mode, sight.file_device)
+def _is_denied(node: Node, view: NodeView) -> bool:
+    return view.denial == errno.EPERM and not node.mismatch(view.file_mode, view.file_device)
 
 
-def _audit_findings(audit: Audit, grant: Grant, sights: Sights) -> Iterator[Finding]:
-    first, label = audit.nodes[0], audit.device.label
-    sight = sights[first.path]
-    # A device that was not named, and whose own node is not its, was never the container's.
-    is_loose = audit.unasked or not (audit.required or not first.mismatch(sight.file_mode, sight.file_device))
+def _audit_findings(audit: Audit, grant: Grant, views: Views) -> Iterator[Finding]:
+    first, terms = audit.nodes[0], grant.terms
     yield from audit.findings
-    if audit.required and grant.terms.target.in_pod and first.listed and not sight.file_mode:
-        yield _not_allocated(audit, grant)
+    if audit.required and first.listed and not views[first.path].file_mode:
+        remedy = terms.caller.advice.request
+        if terms.caller.in_pod and family_named(grant.family).role != ACCELERATOR:
+            remedy += ", or have the admin add the pod's namespace to allow_namespaces"
+        text, check = f"{first.path} is missing in the container", STALE_NODE.blaming(REQUEST)
+        yield check.finding(audit.device.label, text, remedy, f"{first.name} is missing")
         return
+    # A container that has every device is judged only on what it names.
+    is_passive = not audit.required and (terms.spec.has_every_device or terms.spec.given.whole_dev)
     for node in audit.nodes:
-        if finding := obstacle(label, node, sights[node.path], as_user=False):
-            yield by_others(finding) if is_loose or node.extra else finding
+        if gap := _gap(audit.device.label, node, views, terms, any_user=node.extra or is_passive):
+            yield _only_a_warning(gap) if node.extra else gap
 
 
-def _not_allocated(audit: Audit, grant: Grant) -> Finding:
-    node, remedy = audit.nodes[0], "request it from the device plugin, in the pod's resources"
-    if family_named(grant.family).role != ACCELERATOR:
-        remedy += ", or have the admin add the pod's namespace to allow_namespaces"
-    text = f"{node.path} is missing in the container"
-    finding = DEVICE_NODE.finding(audit.device.label, text, remedy, cause=f"{node.name} is missing")
-    return finding._replace(fault=REQUEST)
-
-
-def _strays(grant: Grant, judged: set[Device], sights: Sights) -> Iterator[Finding]:
-    family, terms = family_named(grant.family), grant.terms
-    asks_for_any = family.takes_all and any(s.all or s.auto for s in grant.choice.selections)
+def _strays(grant: Grant, judged: set[Device], views: Views) -> Iterator[Finding]:
+    terms, directory = grant.terms, family_named(grant.family).node_directory
     # It was given the directory in order to have devices, and has none.
-    in_vain = asks_for_any and not judged and family.node_directory in terms.target.given.paths
-    remedy = f"grant devices one by one, not {family.node_directory}"
-    if terms.target.in_pod:
-        remedy = f"request devices from the device plugin, and mount no hostPath at {family.node_directory}"
-    shown = (d for d in _bystanders(grant) if d not in judged and sights[d.nodes[0].path].file_mode)
-    strays = []
-    for device in shown:
+    in_vain = terms.takes_any and not judged and directory in terms.spec.given.paths
+    remedy, strays = terms.caller.advice.volume.format(directory=directory), []
+    for device in _bystanders(grant):
         node = device.nodes[0]
-        if finding := obstacle(device.label, node, sights[node.path], as_user=False):
-            if in_vain and device in grant.choice.scope:
-                yield finding._replace(remedy=remedy) if terms.target.in_pod else finding
-            elif not (family.skips_denied and _is_denied(node, sights[node.path])):
-                strays.append(finding)
+        if (
+            device not in judged
+            and views[node.path].file_mode
+            and (gap := _gap(device.label, node, views, terms))
+        ):
+            if in_vain and device in grant.choice.scope and not device.by_name_only:
+                yield gap._replace(remedy=remedy, device=device.id)
+            elif grant.scan.spare is None or not _is_denied(node, views[node.path]):
+                strays.append(gap)
     if strays:
         # They have one cause, and a large host has dozens.
         first, more = strays[0], f" and {len(strays) - 1} more like it" if strays[1:] else ""
         text = f"{first.text}, and libraries that come upon it{more} may give up on every device"
-        yield STRAY_NODE.finding(first.subject, text, remedy, cause=first.cause)
+        yield STRAY_NODE.finding(first.subject, text, remedy, first.cause)

@@ -2,115 +2,158 @@
 
 from collections.abc import Iterator
 
-from devhook.errors import REQUEST, WARN, Finding, shorten
+from devhook.errors import shorten
 from devhook.families import family_named
+from devhook.families.covers import given_against_policy
+from devhook.model.caller import BY_VARIABLE, BY_VOLUME, LATER, NOBODY
 from devhook.model.checks import (
+    BROKEN,
     CONTAINER,
-    DEVICE_NODE,
+    DEGRADED,
+    EXPECT,
     GRANTED_BY_OTHERS,
+    HOST,
     MEMLOCK,
+    NOTHING_GRANTED,
     OVER_ALLOCATION,
+    REMARK,
+    STALE_NODE,
+    TRY_AGAIN,
     UNREADABLE,
-    WITHHELD,
+    Check,
+    Finding,
 )
-from devhook.model.grant import ADAPTER, DEFER, GUEST_DEVICE, INJECT, Grant
+from devhook.model.grant import ACCELERATOR, ADAPTER, GUEST_DEVICE, Observation, Terms
 from devhook.model.selection import device_key
 
 # MPI and NCCL register far more than the usual 64 KiB or 8 MiB, and a guest pins all of its memory.
 LOW_MEMLOCK = 1 << 30
-_RENEW = "run `devhook cdi` again"
 # How the SR-IOV device plugin and KubeVirt say what they allocated.
 _PLUGIN_VARIABLES = ("PCIDEVICE_", "PCI_RESOURCE_", "MDEV_PCI_RESOURCE_")
 
 
-def memlock(grant: Grant) -> Iterator[Finding]:
-    family, target = family_named(grant.family), grant.terms.target
-    # KubeVirt raises a guest's limit after its pod has started.
-    raised_later = target.in_pod and family.role == GUEST_DEVICE
-    if not (family.pins_memory and grant.held) or raised_later or target.memlock is None:
+def gets_nothing(seen: Observation) -> bool:
+    """Says whether a variable's `all` or `auto` gives no device, and no other finding says why."""
+    terms, findings = seen.terms, (*seen.grant.edits.findings, *seen.findings)
+    if seen.held or not terms.takes_any or terms.stance.asker != BY_VARIABLE:
+        return False
+    return all(finding.check.effect in (DEGRADED, REMARK) for finding in findings)
+
+
+def unsupported_hardware(seen: Observation) -> Iterator[Finding]:
+    """Images set `all`, so a host with no such hardware draws nothing. Unusable hardware warns."""
+    family, scan = family_named(seen.grant.family), seen.scan
+    if family.role != ACCELERATOR or scan.devices or not (seen.terms.stance.gives and gets_nothing(seen)):
         return
-    if target.memlock < LOW_MEMLOCK:
-        text = (
-            f"the memlock limit is {target.memlock >> 10} KiB, so registering memory with a device will fail"
-        )
-        if target.in_pod:
-            remedy = (
-                "add the IPC_LOCK capability, or have the admin set LimitMEMLOCK=infinity for the runtime"
-            )
-            yield MEMLOCK.finding(CONTAINER, text, remedy)._replace(fault=REQUEST)
-        elif target.under_slurm:
-            remedy = (
-                "PropagateResourceLimitsExcept=MEMLOCK in slurm.conf, and LimitMEMLOCK=infinity for slurmd"
-            )
-            yield MEMLOCK.finding(CONTAINER, text, remedy)
-        else:
-            remedy = "ulimit -l unlimited" if target.under_enroot else "--ulimit memlock=-1"
-            yield MEMLOCK.finding(CONTAINER, text, remedy)._replace(fault=REQUEST)
+    reasons = [(f"{d.label}: {d.unavailable.text}", d.unavailable.remedy) for d in scan.idle if d.unavailable]
+    for why, remedy in (
+        [(scan.unsupported, "install its vendor's container tool")] if scan.unsupported else reasons[:1]
+    ):
+        text = f"it gives no {family.noun}, though the host has one: {why}"
+        yield NOTHING_GRANTED.finding(" ".join(map(str, seen.terms.selections)), text, remedy)
 
 
-def plugins_allocation(grant: Grant) -> Iterator[Finding]:
+def expected_devices(seen: Observation) -> Iterator[Finding]:
+    """A card that has left the bus is absent from `all`. It may or may not have been wanted otherwise."""
+    terms, stance = seen.terms, seen.terms.stance
+    is_acted_on = stance.gives or (
+        stance.beside_tool and not (terms.caller.in_pod or terms.spec.has_every_device)
+    )
+    for selection in terms.selections:
+        if selection.all and is_acted_on:
+            yield from shortfall(seen, selection.variable, EXPECT)
+        elif (
+            (selection.all or selection.auto)
+            and seen.held
+            and (stance.gives or not terms.spec.has_every_device)
+        ):
+            yield from shortfall(seen, selection.variable, EXPECT.meaning(DEGRADED))
+
+
+def shortfall(seen: Observation, variable: str, check: Check) -> Iterator[Finding]:
+    terms, counts = seen.terms, seen.scan.counts
+    # Another family's variable asks for what this family's widest one counts.
+    for key, things, found in [counts[variable]] if variable in counts else list(counts.values())[-1:]:
+        if found < terms.expect[key]:
+            text = f"has {found} of the {terms.expect[key]} expected {things}"
+            remedy = f"compare `devhook list` with lspci, or change expect.{key} in {terms.policy_name}"
+            yield check.finding(HOST, f"it {text}", remedy, cause=f"the host {text}")
+
+
+def memlock(seen: Observation) -> Iterator[Finding]:
+    role, caller, limit = family_named(seen.grant.family).role, seen.terms.caller, seen.terms.spec.memlock
+    # KubeVirt raises a guest's limit after its pod has started.
+    pins_memory = role == ADAPTER or (role == GUEST_DEVICE and not caller.in_pod)
+    if pins_memory and seen.held and limit is not None and limit < LOW_MEMLOCK:
+        text = f"the memlock limit is {limit >> 10} KiB, so registering memory with a device will fail"
+        yield MEMLOCK.blaming(caller.advice.fault).finding(CONTAINER, text, caller.advice.memlock)
+
+
+def plugins_allocation(seen: Observation) -> Iterator[Finding]:
     """After a rebind or a reboot, a plugin's remembered node can be another device's."""
-    terms = grant.terms
+    terms = seen.terms
     # What came with a directory is more than was allocated, on purpose.
-    given = [audit.device for audit in grant.audits if audit.device in grant.held and not audit.incidental]
+    given = [audit for audit in seen.grant.audits if not audit.incidental and audit.device in seen.held]
     variables = [name for name in terms.env if name.startswith(_PLUGIN_VARIABLES)] if given else []
     allocated = {device_key(word): name for name in variables for word in terms.words(name)}
-    if not (others := [device.label for device in given if allocated.keys().isdisjoint(device.keys)]):
+    if not (others := [audit for audit in given if allocated.keys().isdisjoint(audit.device.keys)]):
         return
-    held = {key for device in grant.held for key in device.keys}
-    for device in grant.scan.devices:
+    held, labels = {key for device in seen.held for key in device.keys}, (a.device.label for a in others)
+    has, check = shorten(", ".join(labels)), GRANTED_BY_OTHERS._replace(effect=BROKEN)
+    for device in seen.scan.devices:
         for key in [key for key in device.keys if key in allocated and key not in held][:1]:
-            text = (
-                f"{shorten(allocated[key], 80)} names it, but the container has {shorten(', '.join(others))}"
-            )
-            yield GRANTED_BY_OTHERS.finding(device.label, text, "restart the device plugin, and then the pod")
+            text = f"{shorten(allocated[key], 80)} names it, but the container has {has}"
+            yield Finding(check, device.label, text, terms.caller.advice.regrant, origin=others[0].origin)
 
 
-def ownerless_nodes(grant: Grant) -> Iterator[Finding]:
+def ownerless_nodes(seen: Observation) -> Iterator[Finding]:
     """Its device has lost its driver or left, or a plugin or CDI spec remembers an older number."""
-    doubt = next((device.doubt for device in grant.scan.devices if device.doubt and not device.nodes), "")
-    for path in grant.scan.ownerless if grant.choice.mode != DEFER else ():
-        text = f"the container was given it, but no {family_named(grant.family).noun} of this host has it"
+    terms = seen.terms
+    doubt = next((device.doubt for device in seen.scan.devices if device.doubt and not device.nodes), "")
+    for path in seen.scan.ownerless if terms.stance.giver not in (LATER, NOBODY) else ():
+        text = (
+            f"the container was given it, but no {family_named(seen.grant.family).noun} of this host has it"
+        )
+        origin = BY_VARIABLE if _has_all_by_cdi(terms) else terms.origin_of(path)
         if doubt:  # That device may be the owner.
-            yield UNREADABLE.finding(path, f"it is not verified: {doubt}", "start it again; dmesg", WARN)
-        elif _has_all_by_cdi(grant):
-            yield DEVICE_NODE.finding(path, text, f"devhook doctor; then {_RENEW}")
+            yield Finding(UNREADABLE, path, f"it is not verified: {doubt}", TRY_AGAIN, origin=BY_VOLUME)
         else:
-            yield GRANTED_BY_OTHERS.finding(path, text, "devhook doctor; then renew what grants it")
+            yield Finding(STALE_NODE, path, text, terms.caller.advice.regrant, origin=origin)
 
 
-def denied_since(grant: Grant) -> Iterator[Finding]:
+def denied_since(seen: Observation) -> Iterator[Finding]:
     """A CDI spec that is older than the policy goes on giving what the policy has taken back."""
-    terms = grant.terms
-    if _has_all_by_cdi(grant) and not terms.target.has_every_device:
-        for device in filter(terms.denies, grant.scan.devices):
-            for node in (node for node in device.nodes if node.path in terms.target.given.paths):
-                text = f"policy does not hand out {node.path}, which the container was given"
-                yield WITHHELD.finding(device.label, text, _RENEW)
+    terms = seen.terms
+    if _has_all_by_cdi(terms) and not terms.spec.has_every_device:
+        for device in filter(terms.denies, seen.scan.devices):
+            yield from given_against_policy(device, device.nodes, terms)
 
 
-def _has_all_by_cdi(grant: Grant) -> bool:
-    return grant.terms.target.by_cdi and any(selection.all for selection in grant.choice.selections)
+def _has_all_by_cdi(terms: Terms) -> bool:
+    return terms.caller.by_cdi and any(selection.all for selection in terms.selections)
 
 
-def over_allocation(grant: Grant) -> Iterator[Finding]:
+def over_allocation(seen: Observation) -> Iterator[Finding]:
     """A pod with no allocation draws none: there, the variable is how its admin chose to give adapters."""
-    target, choice = grant.terms.target, grant.choice
-    if (
-        not target.in_pod
-        or target.by_cdi
-        or choice.mode != INJECT
-        or family_named(grant.family).role != ADAPTER
-    ):
+    terms = seen.terms
+    if not (terms.caller.in_pod and terms.stance.gives and seen.scan.network) or terms.caller.by_cdi:
         return
-    allocated = {d for d in grant.scan.devices if d.nodes and target.given.holds(d.nodes[0])}
-    if allocated and (more := [d.name for d in choice.devices if d in grant.held and d not in allocated]):
+    allocated = {d for d in seen.scan.devices if d.nodes and terms.spec.given.holds(d.nodes[0])}
+    if allocated and (more := [d.name for d in seen.grant.chosen if d in seen.held and d not in allocated]):
         text = (
             f"it takes {shorten(', '.join(more))} beyond the {len(allocated)} that the pod was allocated,"
             " and the device plugin may give those to other pods"
         )
         remedy = "request more of the device plugin's resource, or set the variable to void"
-        yield OVER_ALLOCATION.finding(" ".join(map(str, choice.selections)), text, remedy)
+        yield OVER_ALLOCATION.finding(" ".join(map(str, terms.selections)), text, remedy)
 
 
-SHARED = (memlock, plugins_allocation, ownerless_nodes, denied_since, over_allocation)
+CHECKS = (
+    expected_devices,
+    unsupported_hardware,
+    memlock,
+    plugins_allocation,
+    ownerless_nodes,
+    denied_since,
+    over_allocation,
+)

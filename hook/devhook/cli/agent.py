@@ -8,11 +8,10 @@ from argparse import Namespace
 
 from devhook.cli.options import open_leniently
 from devhook.errors import DONE, BadInput, explain, shorten
-from devhook.formats.judge import judge
 from devhook.linux.child import own_command, run_program
 from devhook.model import Json
 from devhook.oci.spec_entries import agents_hook
-from devhook.policy import Policy, policy_schema
+from devhook.policy import Policy
 
 _RETIRE_WITHIN = 120
 
@@ -87,5 +86,4 @@ def _cluster_policy(text: str) -> Json:
         settings: Json = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{name}: not valid JSON: {error}") from None
-    judge(settings, policy_schema(), name)
     return Policy(settings, name).settings

@@ -9,23 +9,27 @@ from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import suppress
 
+from devhook import flow
 from devhook import policy as policies
 from devhook.cli.options import open_inventory
 from devhook.cli.printing import print_json
-from devhook.errors import DONE, REFUSE, REFUSED, BadInput, Finding, printable
-from devhook.families import FAMILIES
+from devhook.container.base import Container
+from devhook.errors import DONE, REFUSE, REFUSED, BadInput, Problem, printable
+from devhook.families import all_checks, with_cdi_specs
 from devhook.families.interface import Family
 from devhook.inventory import Inventory
 from devhook.linux.files import read_attribute, write_atomically
 from devhook.model import Json
+from devhook.model.caller import Caller
 from devhook.model.checks import SET_UP
 from devhook.model.device import Node
-from devhook.model.target import Target
+from devhook.model.grant import GUEST_DEVICE
+from devhook.model.spec import Spec
 from devhook.oci.spec_entries import device_entry, hook_entry
-from devhook.plan import make_plan
-from devhook.plan.survey import Survey, survey_host
+from devhook.plan.target import Target
 from devhook.policy import Policy
 from devhook.request import Request
+from devhook.survey import Survey
 
 # The first version whose names may start with a digit, as BDFs and UUIDs do.
 _CDI_VERSION = "0.5.0"
@@ -37,12 +41,12 @@ _QUIET, _LONGEST_BURST = 0.3, 1
 def run(options: Namespace) -> int:
     events = None
     if options.watch:
-        from devhook.linux.events import Events
+        from devhook.linux.events import Watcher
 
         # Listening starts first, so that nothing happens unseen between a scan and the wait.
         policy_directory = os.path.dirname(os.path.realpath(options.policy or policies.POLICY_PATH))
-        directories = (family.node_directory or "/dev" for family in FAMILIES if family.cdi_variable)
-        events = Events([policy_directory, f"{policy_directory}/policy.d", *directories])
+        directories = (family.node_directory or "/dev" for family in with_cdi_specs())
+        events = Watcher([policy_directory, f"{policy_directory}/policy.d", *directories])
     specs, problems = _refresh(options)
     _report(options, specs, problems)
     while events and events.wait():
@@ -59,14 +63,14 @@ def run(options: Namespace) -> int:
     return REFUSED if problems else DONE
 
 
-def _refresh(options: Namespace) -> tuple[dict[str, Json], list[Finding]]:
+def _refresh(options: Namespace) -> tuple[dict[str, Json], list[Problem]]:
     inventory, policy = open_inventory(options)
-    families = [family for family in FAMILIES if family.cdi_variable]
-    survey = survey_host(inventory, policy, only=[family.name for family in families])
+    families = with_cdi_specs()
+    survey = Survey(inventory, policy, families=tuple(family.name for family in families))
     if survey.failures:
         raise BadInput(survey.failures[0].text)
     specs = {}
-    problems: list[Finding] = []
+    problems: list[Problem] = []
     os.makedirs(options.output, exist_ok=True)
     for family in families:
         path = os.path.join(options.output, f"devhook.io-{family.name}.json")
@@ -86,27 +90,29 @@ def _refresh(options: Namespace) -> tuple[dict[str, Json], list[Finding]]:
 
 def _entries(
     family: Family, survey: Survey, inventory: Inventory, policy: Policy
-) -> tuple[list[Json], list[Finding]]:
+) -> tuple[list[Json], list[Problem]]:
     whole: dict[str, list[Node]] = {}
     problems = []
-    for verdict in survey.verdicts:
-        device = verdict.device
-        if verdict.grant.family != family.name or not verdict.in_service:
-            continue
-        # A check's result, such as a port's state, can change with no event. So that is left to the hook.
-        faults = [finding for finding in verdict.grant.findings if finding.level == REFUSE]
-        problems += faults
+    # Such a check's result, as a port's state, can change with no event. So it is left to the hook.
+    for_the_hook = {check.id for check in all_checks() if check.adjustable}
+    for judged in (
+        each for each in survey.devices if each.seen.grant.family == family.name and each.in_service
+    ):
+        device = judged.device
+        faults = [each for each in judged.problems if each.level == REFUSE and each.check not in for_the_hook]
         if not _NAME.fullmatch(device.name):
-            problems.append(SET_UP.finding(device.label, "CDI does not allow this name", "rename the device"))
-        elif not faults:
-            whole[device.name] = [node for _, node in verdict.grant.nodes.values()]
+            faults += survey.judge(
+                [device.finding(SET_UP, "CDI does not allow this name", "rename the device")]
+            )
+        if not faults:
+            whole[device.name] = [node for _, node in judged.seen.grant.edits.nodes]
+        problems += faults
     entries = [_entry(name, nodes, f"{family.name}={name}") for name, nodes in whole.items()]
     members, request = list(whole), ",".join(whole)
-    if family.takes_all:
+    if family.role != GUEST_DEVICE:
         # The hook then checks what `all` means at the start, so a broken device refuses it.
-        plan = make_plan(
-            Request({family.cdi_variable: "all"}), inventory, policy, Target(any_user=True, by_cdi=True)
-        )
+        target = Target(Spec(any_user=True), Caller(by_cdi=True))
+        plan = flow.run(inventory, Request({family.variables[-1]: "all"}), policy, target, Container())
         members, request = [device.name for device in plan.devices if device.name in whole], "all"
         problems += plan.problems
     if members:
@@ -123,7 +129,7 @@ def _entry(name: str, nodes: Iterable[Node], request: str) -> Json:
     return {"name": name, "containerEdits": edits}
 
 
-def _report(options: Namespace, specs: dict[str, Json], problems: list[Finding]) -> None:
+def _report(options: Namespace, specs: dict[str, Json], problems: list[Problem]) -> None:
     names = {
         path: [f"{spec['kind']}={entry['name']}" for entry in spec["devices"]] for path, spec in specs.items()
     }

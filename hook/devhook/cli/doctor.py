@@ -7,15 +7,12 @@ from collections.abc import Iterator
 
 from devhook.cli.options import open_host, open_policy
 from devhook.cli.printing import paint, print_json
-from devhook.errors import DONE, REFUSE, REFUSED, WARN, BadInput, Finding, printable, shorten
-from devhook.families import family_named
-from devhook.families.reports import reports_of
-from devhook.install.diagnosis import wiring_findings
+from devhook.errors import DONE, REFUSE, REFUSED, WARN, BadInput, Problem, printable, shorten
 from devhook.inventory import Inventory
 from devhook.model import Json
-from devhook.model.checks import SET_UP
-from devhook.plan.survey import Survey, host_findings, survey_host
-from devhook.policy import Policy, dotted
+from devhook.model.checks import POLICY, SET_UP_ADVICE, Finding
+from devhook.policy import Policy, dotted, usable_policy
+from devhook.survey import Survey, bad_policy
 
 _MAX_REASON = 200
 _LEVELS = {REFUSE: "error", WARN: "warning"}
@@ -42,38 +39,40 @@ def run(options: Namespace) -> int:
 def _examine(options: Namespace) -> list[Json]:
     host, policy = open_host(options), Policy({})
     try:
-        policy = open_policy(options, host)
-        rows = [_ok("policy", f"{policy.name} is valid" if policy.settings else "the defaults apply")]
-        values = dotted(policy.settings)
-        rows += [
-            _ok("policy", f"{key} = {json.dumps(values[key])}, from {name}")
-            for key, name in policy.origins.items()
-        ]
+        policy = open_policy(options, host, usable_policy)
     except BadInput as error:
-        rows = _rows([_bad_policy(error)])
-    inventory = Inventory(host)
-    survey = survey_host(inventory, policy)
-    findings = [*_settings_findings(inventory, survey), *host_findings(inventory, survey, policy)]
-    if all(finding.level != REFUSE for finding in findings):
+        policy.error = error
+    survey, values = Survey(Inventory(host), policy), dotted(policy.settings)
+    if policy.error:
+        rows = _rows(survey.judge([bad_policy(policy.error)]))
+    else:
+        rows = [_ok(POLICY, f"{policy.name} is valid" if policy.settings else "the defaults apply")]
+    rows += [
+        _ok(POLICY, f"{key} = {json.dumps(values[key])}, from {name}") for key, name in policy.origins.items()
+    ]
+    problems = survey.problems()
+    if all(problem.level != REFUSE for problem in problems):
         rows.append(
-            _ok("devices", f"{sum(verdict.in_service for verdict in survey.verdicts)} found, with no faults")
+            _ok("devices", f"{sum(judged.in_service for judged in survey.devices)} found, with no faults")
         )
-    known = {key for verdict in survey.verdicts for key in verdict.device.deny_keys}
-    for selector in sorted(policy.deny - known):
-        findings.append(
-            SET_UP.finding("policy", f"deny names {selector}, which is not here", "devhook list", WARN)
-        )
-    rows += _rows([*findings, *_shifting_names(survey, policy)])
+    known = {key for judged in survey.devices for key in judged.device.deny_keys}
+    advice = [
+        SET_UP_ADVICE.finding(POLICY, f"deny names {selector}, which is not here", "devhook list")
+        for selector in sorted(policy.deny - known)
+    ]
+    rows += _rows([*problems, *survey.judge([*advice, *_shifting_names(survey, policy)])])
     # A snapshot holds no engine's configuration.
     if options.host is None and options.engine != ["none"]:
+        from devhook.install.diagnosis import wiring_findings
+
         wired, findings = wiring_findings(options.engine)
-        rows += [_ok(engine, "it calls the hook") for engine in wired] + _rows(findings)
+        rows += [_ok(engine, "it calls the hook") for engine in wired] + _rows(survey.judge(findings))
     return rows
 
 
 def _shifting_names(survey: Survey, policy: Policy) -> Iterator[Finding]:
     """Drivers number their devices in the order in which they come up, which differs between boots."""
-    for device in (verdict.device for verdict in survey.verdicts):
+    for device in (judged.device for judged in survey.devices):
         is_counted = re.fullmatch(r"\w+_\d+", device.name) or any(n.name == device.name for n in device.nodes)
         if (
             is_counted
@@ -81,28 +80,14 @@ def _shifting_names(survey: Survey, policy: Policy) -> Iterator[Finding]:
             and policy.deny.intersection(device.deny_keys) == {device.name}
         ):
             text = f"deny names {device.name}, which can be another card after a boot or on another node"
-            yield SET_UP.finding("policy", text, f"deny it by its BDF, {device.bdf}, or by its netdev", WARN)
-
-
-def _settings_findings(inventory: Inventory, survey: Survey) -> list[Finding]:
-    findings = []
-    for grant in survey.grants:
-        try:
-            reports_of(family_named(grant.family)).check_settings(inventory.host, grant.terms)
-        except (BadInput, OSError) as error:
-            findings.append(_bad_policy(error))
-    return findings
-
-
-def _bad_policy(error: Exception) -> Finding:
-    return SET_UP.finding("policy", str(error), "correct it; until then requests for devices fail")
+            yield SET_UP_ADVICE.finding(POLICY, text, f"deny it by its BDF, {device.bdf}, or by its netdev")
 
 
 def _ok(subject: str, text: str) -> Json:
     return {"level": "ok", "subject": subject, "finding": text, "remedy": "", "check": None, "fault": None}
 
 
-def _rows(findings: list[Finding]) -> list[Json]:
+def _rows(findings: list[Problem]) -> list[Json]:
     return [
         {
             **_ok(f.subject, f.text),

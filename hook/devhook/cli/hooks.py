@@ -1,18 +1,23 @@
 """The hooks, when a person gives them options."""
 
+import os
 from argparse import Namespace
 
+from devhook.callers.enroot import enroot
+from devhook.callers.oci import prestart, request_of
+from devhook.callers.oci_target import target_of
+from devhook.cli.options import open_inventory
 from devhook.cli.plan import show_plan
-from devhook.entry.enroot import enroot
-from devhook.entry.prestart import prestart, request_of
+from devhook.container.preview import Preview
 from devhook.errors import BadInput
-from devhook.formats.documents import load_json
-from devhook.model.target import Target
-from devhook.oci.bundle import Bundle
+from devhook.flow import run
+from devhook.linux.image import brings_libraries, image_at
+from devhook.model.caller import Caller
+from devhook.oci.bundle import Bundle, load_state
 from devhook.oci.caller import bundle_directory
-from devhook.oci.config import read_state
-from devhook.oci.schemas import STATE
-from devhook.oci.target import for_cdi, target_of
+from devhook.oci.config import cdi_devices
+from devhook.plan.result import Plan
+from devhook.policy import Policy, usable_policy
 from devhook.request import Request
 
 
@@ -21,19 +26,23 @@ def run_prestart(options: Namespace) -> int:
         if options.host is not None or options.policy is not None or options.json:
             raise BadInput("--host, --policy and --json go with --dry-run")
         return prestart(options.state, options.cdi, options.debug)
-    state = read_state(load_json(options.state, STATE))
+    state = load_state(options.state)
     bundle = Bundle(bundle_directory(state, options.state))
-    request = request_of(bundle, options.cdi)
     try:
         config = bundle.config()
     except BadInput:
-        if request:
+        if request_of(bundle, options.cdi, []):
             raise
         config = None
     if config is None or config.is_for_vm:
-        return show_plan(Request({}), Target(), options)
-    target = target_of(config, rootful=True, under_crun=state.under_crun)
-    return show_plan(request, for_cdi(target) if options.cdi else target, options)
+        return show_plan(Plan(Request({}), Policy({}), Caller(), {}, ()), options)
+    inventory, policy = open_inventory(options, usable_policy)
+    request, rootfs = request_of(bundle, options.cdi, cdi_devices(config)), bundle.rootfs(config)
+    target = target_of(config, True, None, state.under_crun, options.cdi)
+    # The runtime has yet to mount the volumes.
+    has_image = os.path.isdir(rootfs) and not brings_libraries((m[0] for m in config.mounts), request.env)
+    container = Preview(target.spec, image_at(rootfs, request.env, config.cwd) if has_image else None)
+    return show_plan(run(inventory, request, policy, target, container), options)
 
 
 def run_enroot(options: Namespace) -> int:

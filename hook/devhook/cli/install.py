@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, BadInput
-from devhook.install import containerd, containerd_config, podman, stock_hooks, user_records
+from devhook.install import ENGINES, containerd, containerd_config, podman, stock_hooks, user_records
 from devhook.install.changes import Changes, Content, Ledger, content_of
 from devhook.install.diagnosis import (
     OPEN_POLICY,
@@ -16,11 +16,12 @@ from devhook.install.diagnosis import (
     why_it_cannot_run,
     wiring_faults,
 )
-from devhook.install.engines import DEFAULT_HOOKS, ENGINES, OCI_ENGINES, enroot_hooks
+from devhook.install.engines import DEFAULT_HOOKS, OCI_ENGINES, enroot_hooks
 from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, guard_script, hook_json, script_path
 from devhook.linux.child import find_program, own_command, run_program
-from devhook.linux.files import read_attribute
-from devhook.policy import POLICY_PATH
+from devhook.linux.files import read_attribute, write_atomically
+from devhook.policy import POLICY_PATH, hosts_policy_files
+from devhook.policy.migration import as_utf_8
 
 _LOCAL_HOOKS = "/etc/containers/oci/hooks.d"
 _STARTED_BY_USERS = ("podman", "enroot")
@@ -31,12 +32,25 @@ _RESTARTS = {
 
 
 def run_install(options: Namespace) -> int:
+    recoded = _recode_policy(options.dry_run)
     if options.engine:
         changes, faults, notes = _install(options.engine, options)
     else:
         changes, faults, notes = _renew(options)
-    _report(options, changes, [*faults, *notes])
+    _report(options, recoded | changes, [*faults, *notes])
     return REFUSED if faults else DONE
+
+
+def _recode_policy(dry_run: bool) -> Changes:
+    """The files are the admin's, so they stay out of the ledger, and `uninstall` leaves them."""
+    recoded: Changes = {}
+    with suppress(BadInput):  # What cannot be read is for `doctor` to report.
+        for path in hosts_policy_files():
+            if (text := as_utf_8(path)) is not None:
+                recoded[path] = Content(text)
+                if not dry_run:
+                    write_atomically(os.path.realpath(path), text, durable=True)
+    return recoded
 
 
 def _renew(options: Namespace) -> tuple[Changes, list[str], list[str]]:
@@ -161,9 +175,8 @@ def _enroot_files(ledger: Ledger) -> dict[str, Content]:
     hook, script = f"{enroot_hooks()}/{ENROOT_HOOK}", guard_script(ENROOT_HOOK)
     packaged = not ledger.owns(hook) and os.access(hook, os.X_OK) and read_attribute(hook) == script.strip()
     files = {} if packaged else {hook: Content(script, 0o755)}
-    for path in stock_hooks.rivals(enroot_hooks()):
-        if off := _turned_off(path, ledger):
-            files[path] = off
+    if off := _turned_off(path := f"{enroot_hooks()}/{stock_hooks.RIVAL}", ledger):
+        files[path] = off
     return files
 
 

@@ -8,17 +8,16 @@ from devhook.cli.printing import identity, print_json, print_problems, print_tab
 from devhook.cli.tree import print_tree
 from devhook.errors import DONE, REFUSE, WARN, BadInput
 from devhook.families import FAMILIES, family_named
-from devhook.families.reports import reports_of
-from devhook.host import pci
+from devhook.host import Host, pci
 from devhook.model import Json
-from devhook.plan.survey import Verdict, survey_host
+from devhook.survey import Judged, Survey
 
 
 def run(options: Namespace) -> int:
-    survey = survey_host(*open_inventory(options))
+    survey = Survey(*open_inventory(options))
     if survey.failures:
         raise BadInput(survey.failures[0].text)
-    rows = list(map(_describe, survey.verdicts))
+    rows = [_describe(survey.host, judged) for judged in survey.devices]
     if options.json:
         print_json({"devices": rows})
     elif not rows:
@@ -30,24 +29,24 @@ def run(options: Namespace) -> int:
         _print_blocks(rows)
         for heading, level in (("Not available:", REFUSE), ("Warnings:", WARN)):
             if found := dict.fromkeys(
-                f for verdict in survey.verdicts for f in verdict.findings if f.level == level
+                p for judged in survey.devices for p in judged.problems if p.level == level
             ):
                 print(f"\n{heading}")
                 print_problems(found)
     return DONE
 
 
-def _describe(verdict: Verdict) -> Json:
-    device = verdict.device
+def _describe(host: Host, judged: Judged) -> Json:
+    device, seen = judged.device, judged.seen
     return {
         **identity(device),
-        "status": verdict.status,
+        "status": judged.status,
         "numa": device.numa,
         "pci_path": pci.branch(device.path),
-        **reports_of(family_named(verdict.grant.family)).describe(device, verdict.details),
+        **family_named(seen.grant.family).reports().describe(host, device, seen.details.get(device.name)),
         "nodes": [node.as_json() for node in device.nodes],
-        "faults": [finding.as_json() for finding in verdict.findings if finding.level == REFUSE],
-        "warnings": [finding.as_json() for finding in verdict.findings if finding.level == WARN],
+        "faults": [finding.as_json() for finding in judged.problems if finding.level == REFUSE],
+        "warnings": [finding.as_json() for finding in judged.problems if finding.level == WARN],
     }
 
 
@@ -61,18 +60,15 @@ def _print_blocks(rows: list[Json]) -> None:
 
 
 def _blocks(rows: list[Json]) -> Iterator[str | Sequence[Sequence[object]]]:
-    """Paragraphs, and tables whose first row is their header."""
-    for family in FAMILIES:
-        reports = reports_of(family)
-        for table in reports.tables:
-            cells = [
+    """Yields paragraphs, and tables whose first row is their header."""
+    for table in (table for family in FAMILIES for table in family.reports().tables):
+        if own := [row for row in rows if row["kind"] in table.kinds]:
+            cells = (
                 [*(_cell(row, field) for field in table.columns.values()), _nodes(row), row["status"]]
-                for row in rows
-                if row["kind"] in table.kinds
-            ]
-            if cells:
-                yield [[*table.columns, "NODES", "STATUS"], *cells]
-        yield from reports.postscript([row for row in rows if row["kind"] in family.kinds])
+                for row in own
+            )
+            yield [[*table.columns, "NODES", "STATUS"], *cells]
+            yield from table.postscript(own)
 
 
 def _cell(row: Json, field: str | Callable[[Json], object]) -> object:

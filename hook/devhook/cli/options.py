@@ -1,17 +1,18 @@
-"""The host and the policy that a command's options choose. jsonschema judges each file that people name."""
+"""The host and the policy that a command's options choose."""
 
 import json
 import os
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 
 from devhook.errors import BadInput, printable, shorten
-from devhook.formats.documents import load_json
-from devhook.formats.judge import judge
+from devhook.formats.documents import conform, parse_json
 from devhook.host import Host
 from devhook.inventory import Inventory
-from devhook.policy import Policy, load_policy, policy_schema, read_settings
+from devhook.linux.files import document_bytes, document_name
+from devhook.policy import Policy, load_policy, usable_policy
 from devhook.samples import SAMPLES
 from devhook.snapshot import SnapshotHost
 from devhook.snapshot.schema import snapshot_schema
@@ -34,7 +35,11 @@ def open_host(options: Namespace) -> Host:
 
 
 def _open_snapshot(file: str) -> SnapshotHost:
-    snapshot = load_json(file, snapshot_schema())
+    conform(
+        snapshot := parse_json(document_bytes(file), document_name(file)),
+        snapshot_schema(),
+        document_name(file),
+    )
     if re.search(r"\d{100}", json.dumps(snapshot, ensure_ascii=False)):
         raise BadInput(f"{file}: holds a number that is too long")
     links = snapshot["links"]
@@ -51,28 +56,32 @@ def _open_snapshot(file: str) -> SnapshotHost:
     return SnapshotHost(snapshot)
 
 
-def open_policy(options: Namespace, host: Host) -> Policy:
+def open_policy(options: Namespace, host: Host, machines: Callable[[], Policy] = load_policy) -> Policy:
     if options.policy is not None:
-        settings, name = read_settings(options.policy), options.policy
-    elif isinstance(host, SnapshotHost) and "policy" in host.snapshot:
-        settings, name = host.snapshot["policy"], f"the policy in {options.host}"
-    else:
-        return load_policy()
-    judge(settings, policy_schema(), name)
-    return Policy(settings, name)
+        return load_policy(options.policy)
+    if isinstance(host, SnapshotHost) and "policy" in host.snapshot:
+        return Policy(host.snapshot["policy"], f"the policy in {options.host}")
+    return machines()
 
 
-def open_inventory(options: Namespace) -> tuple[Inventory, Policy]:
+def open_inventory(
+    options: Namespace, machines: Callable[[], Policy] = load_policy
+) -> tuple[Inventory, Policy]:
     host = open_host(options)
-    return Inventory(host), open_policy(options, host)
+    return Inventory(host), open_policy(options, host, machines)
 
 
-def open_leniently(options: Namespace) -> tuple[Inventory, Policy | None]:
-    """For commands that matter most when something is broken. A bad policy is reported, and is None."""
+def open_leniently(options: Namespace) -> tuple[Inventory, Policy]:
+    """For commands that matter most when something is broken. A bad policy is reported, and stops nothing."""
     host = open_host(options)
     try:
-        policy = open_policy(options, host)
+        policy = open_policy(options, host, usable_policy)
     except BadInput as error:
-        print(printable(f"devhook: warning: going on with the default policy: {error}"), file=sys.stderr)
-        return Inventory(host), None
+        policy = Policy({})
+        policy.error = error
+    if policy.error:
+        print(
+            printable(f"devhook: warning: going on without some of the policy: {policy.error}"),
+            file=sys.stderr,
+        )
     return Inventory(host), policy

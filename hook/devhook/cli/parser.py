@@ -7,26 +7,14 @@ import signal
 import sys
 
 from devhook import __version__
-from devhook.cli import (
-    agent,
-    cdi,
-    check,
-    doctor,
-    hooks,
-    install,
-    listing,
-    metrics,
-    plan,
-    ps,
-    schema,
-    slurm,
-    snapshot,
-    why,
-)
 from devhook.errors import BAD_INPUT, BadInput, explain, printable
-from devhook.install.engines import ENGINES
+from devhook.install import ENGINES
 from devhook.samples import SAMPLES
-from devhook.schemas import published_schemas
+
+SCHEMAS = (
+    *("state", "config", "policy", "snapshot", "grant"),
+    *("list", "plan", "check", "doctor", "why", "ps", "metrics", "cdi", "install"),
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -39,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(
-        name: str, action: object, text: str, json: bool = True, host: bool = True
+        name: str, action: str, text: str, json: bool = True, host: bool = True
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         sub.set_defaults(action=action)
@@ -53,25 +41,25 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--policy", metavar="FILE", help="use this policy file")
         return sub
 
-    sub = command("list", listing.run, "show devices, their nodes and faults")
+    sub = command("list", "listing.run", "show devices, their nodes and faults")
     sub.add_argument("--tree", action="store_true", help="show them in the PCI tree")
 
-    sub = command("plan", plan.run, "show what a request would get")
+    sub = command("plan", "plan.run", "show what a request would get")
     sub.add_argument("variables", nargs="+", metavar="VAR=VALUE")
     sub.add_argument("--user", metavar="UID[:GID]", help="plan for this container user")
     sub.add_argument("--namespace", metavar="NS", help="plan for an unprivileged pod in this namespace")
     sub.add_argument("--rootfs", metavar="DIR", help="check this unpacked image too")
 
-    sub = command("doctor", doctor.run, "check that this node is healthy and the hook is wired in")
+    sub = command("doctor", "doctor.run", "check that this node is healthy and the hook is wired in")
     sub.add_argument("--quiet", action="store_true", help="print nothing, or one line fit for a drain reason")
     sub.add_argument(
         "--engine", action="append", choices=(*ENGINES, "none"), help="check only this engine's wiring"
     )
 
-    sub = command("check", check.run, "in a container, compare what shows with what can be opened")
+    sub = command("check", "check.run", "in a container, compare what shows with what can be opened")
     sub.add_argument("--pid", type=int, help="check this process's container, from the host")
 
-    sub = command("why", why.run, "show a container's recorded refusal or warnings", host=False)
+    sub = command("why", "why.run", "show a container's recorded refusal or warnings", host=False)
     sub.add_argument(
         "id",
         nargs="?",
@@ -80,9 +68,9 @@ def build_parser() -> argparse.ArgumentParser:
         help="a container id, its start, a Slurm job, or NAMESPACE/POD (default: the last)",
     )
 
-    command("ps", ps.run, "show containers and their devices", host=False)
+    command("ps", "ps.run", "show containers and their devices", host=False)
 
-    sub = command("metrics", metrics.run, "print device and GPU metrics for Prometheus")
+    sub = command("metrics", "metrics.run", "print device and GPU metrics for Prometheus")
     output = sub.add_mutually_exclusive_group()
     output.add_argument("--textfile", metavar="FILE", help="write a node_exporter textfile")
     output.add_argument(
@@ -92,15 +80,15 @@ def build_parser() -> argparse.ArgumentParser:
         "--idle-watts", type=_watts, metavar="W", help="each GPU's idle power (default: the lowest seen)"
     )
 
-    command("snapshot", snapshot.run, "print a scrubbed capture of this host, for --host")
+    command("snapshot", "snapshot.run", "print a scrubbed capture of this host, for --host")
 
-    sub = command("cdi", cdi.run, "write CDI specs, for the devices whose vendors write none")
+    sub = command("cdi", "cdi.run", "write CDI specs, for the devices whose vendors write none")
     sub.add_argument("--output", metavar="DIR", required=True, help="such as /var/run/cdi")
     sub.add_argument("--watch", action="store_true", help="keep them fresh")
 
     for name, action, text in (
-        ("install", install.run_install, "wire the hook into an engine"),
-        ("uninstall", install.run_uninstall, "undo what install did"),
+        ("install", "install.run_install", "wire the hook into an engine"),
+        ("uninstall", "install.run_uninstall", "undo what install did"),
     ):
         sub = command(name, action, text, host=False)
         if name == "install":
@@ -112,7 +100,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--dry-run", action="store_true", help="only say what would change")
         sub.add_argument("--prefix", metavar="DIR", help="write under DIR and /etc, and nothing under /usr")
 
-    sub = command("slurm", slurm.run, "drain a Slurm node that has a faulty device", json=False, host=False)
+    sub = command("slurm", "slurm.run", "drain a Slurm node that has a faulty device", json=False, host=False)
     sub.add_argument(
         "role", choices=("prolog", "health"), help="as slurm.conf's Prolog or HealthCheckProgram"
     )
@@ -120,7 +108,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--no-drain", action="store_true", help="only print the reason and exit 1, as for NHC")
 
     sub = command(
-        "agent", agent.run, "check a Kubernetes node's pods, as an NRI plugin", json=False, host=False
+        "agent", "agent.run", "check a Kubernetes node's pods, as an NRI plugin", json=False, host=False
     )
     sub.add_argument(
         "--socket", metavar="PATH", default="/var/run/nri/nri.sock", help="the runtime's, for NRI"
@@ -136,16 +124,16 @@ def build_parser() -> argparse.ArgumentParser:
     chart.add_argument("--retire", action="store_true", help="only delete the DaemonSet, and wait for that")
     chart.add_argument("--credentials", metavar="DIR", help=argparse.SUPPRESS)
 
-    sub = command("schema", schema.run, "print a JSON Schema", json=False, host=False)
-    sub.add_argument("name", choices=list(published_schemas()))
+    sub = command("schema", "schema.run", "print a JSON Schema", json=False, host=False)
+    sub.add_argument("name", choices=SCHEMAS)
 
-    sub = command("prestart", hooks.run_prestart, "run as the OCI hook")
+    sub = command("prestart", "hooks.run_prestart", "run as the OCI hook")
     sub.add_argument("--state", metavar="FILE", default="-", help="the OCI state (default: standard input)")
     sub.add_argument("--dry-run", action="store_true", help="print the plan; needs no root and no live pid")
     sub.add_argument("--cdi", metavar="CLASS=NAME", default="", help="only verify this CDI device")
     sub.add_argument("--debug", action="store_true", help="log each step")
 
-    sub = command("enroot", hooks.run_enroot, "run as the enroot hook", json=False, host=False)
+    sub = command("enroot", "hooks.run_enroot", "run as the enroot hook", json=False, host=False)
     sub.add_argument("--debug", action="store_true", help="log each step")
     return parser
 
@@ -162,7 +150,9 @@ def _watts(text: str) -> float:
 def run(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments or ["--help"])
     try:
-        status: int = options.action(options)
+        # Each command loads only its own code.
+        module, _, function = options.action.partition(".")
+        status: int = getattr(__import__(f"devhook.cli.{module}", fromlist=[function]), function)(options)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:

@@ -1,20 +1,21 @@
 """`plan`, and how a plan is printed."""
 
-import os
 import re
 from argparse import Namespace
 
+from devhook import flow
+from devhook.callers.oci_target import caller_in
 from devhook.cli.options import open_inventory
 from devhook.cli.printing import identity, print_json, print_problems, print_table
-from devhook.errors import DONE, REFUSED, BadInput, printable, shorten
-from devhook.families import node_prefixes, variables
-from devhook.inventory.details import with_image
-from devhook.linux.rooted import Root
-from devhook.model.target import Target
+from devhook.container.preview import Preview
+from devhook.errors import DONE, NOTE, REFUSED, WARN, BadInput, printable, shorten
+from devhook.families import variables
+from devhook.linux.image import image_at
+from devhook.model.grant import Edits
+from devhook.model.spec import Spec
 from devhook.model.users import User
-from devhook.plan import make_plan
 from devhook.plan.result import Plan
-from devhook.policy import Policy
+from devhook.plan.target import Target
 from devhook.request import Request, parse_env
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
@@ -29,9 +30,12 @@ def run(options: Namespace) -> int:
         raise BadInput(f"none of these variables requests a device; those that do: {', '.join(variables())}")
     if options.namespace is not None and not _NAMESPACE.fullmatch(options.namespace):
         raise BadInput(f"--namespace {shorten(options.namespace)!r}: not the name of a Kubernetes namespace")
-    target = Target(user=None if options.user is None else _user(options.user), namespace=options.namespace)
-    root = None if options.rootfs is None else Root(os.open(options.rootfs, os.O_PATH | os.O_DIRECTORY))
-    return show_plan(Request(env), target, options, root)
+    target = Target(
+        Spec(user=None if options.user is None else _user(options.user)), caller_in(options.namespace)
+    )
+    container = Preview(None, None if options.rootfs is None else image_at(options.rootfs, env))
+    inventory, policy = open_inventory(options)
+    return show_plan(flow.run(inventory, Request(env), policy, target, container), options)
 
 
 def _user(text: str) -> User:
@@ -40,13 +44,7 @@ def _user(text: str) -> User:
     return User(int(ids[1]), int(ids[2] or ids[1]), overrides_modes=int(ids[1]) == 0)
 
 
-def show_plan(request: Request, target: Target, options: Namespace, root: Root | None = None) -> int:
-    plan = Plan(request, Policy({}))
-    if request or target.holds_under(node_prefixes()):
-        inventory, policy = open_inventory(options)
-        plan = make_plan(request, inventory, policy, target)
-        if root:
-            plan = Plan(request, policy, [with_image(grant, root, request.env) for grant in plan.grants])
+def show_plan(plan: Plan, options: Namespace) -> int:
     if options.json:
         print_json(_as_json(plan))
     else:
@@ -56,17 +54,21 @@ def show_plan(request: Request, target: Target, options: Namespace, root: Root |
 
 def _as_json(plan: Plan) -> object:
     # A refused container gets nothing, so no reader can mistake a part for the whole.
-    given = Plan(plan.request, plan.policy) if plan.problems else plan
+    edits, grants = (Edits(), []) if plan.problems else (plan.edits, plan.grants)
+    stances = ((grant.family, grant.terms.stance) for grant in plan.grants)
     return {
-        "devices": list(map(identity, given.devices)),
-        "nodes": [node.as_json() for node in given.nodes.values()],
-        "files": [{"source": file.source, "names": file.names} for file in given.files],
-        "hidden": [name for grant in given.grants for name in grant.hidden],
-        "covers": list(given.covers),
-        "verified": [audit.device.name for audit in given.audits],
-        "warnings": plan.warnings + plan.notes,
+        "devices": [identity(device) for grant in grants for device in grant.chosen],
+        "nodes": [node.as_json() for node in ({} if plan.problems else plan.nodes).values()],
+        "files": [{"source": file.source, "names": file.names} for file in edits.files],
+        "hidden": edits.hidden,
+        "covers": list(edits.covers),
+        "verified": [audit.device.name for grant in grants for audit in grant.audits],
+        "warnings": [each.sentence() for level in (WARN, NOTE) for each in plan.at_level(level)],
         "problems": [problem.as_json() for problem in plan.problems],
         "findings": [{**finding.as_json(), "level": finding.level} for finding in plan.findings],
+        "givers": [
+            {"family": name, "giver": stance.giver, "reason": stance.reason} for name, stance in stances
+        ],
     }
 
 
@@ -76,22 +78,23 @@ def _print(plan: Plan) -> None:
         print_problems(plan.problems)
     else:
         _print_grant(plan)
-    for label, lines in (("Warning", plan.warnings), ("Note", plan.notes)):
-        for line in lines:
-            print(printable(f"{label}: {line}"))
+    for label, level in (("Warning", WARN), ("Note", NOTE)):
+        for problem in plan.at_level(level):
+            print(printable(f"{label}: {problem.sentence()}"))
 
 
 def _print_grant(plan: Plan) -> None:
-    if plan.nodes:
-        nodes = (pair for grant in plan.grants for pair in grant.nodes.values())
-        rows = ((subject, node.path, node.numbers, f"{node.mode:04o}") for subject, node in nodes)
+    edits = plan.edits
+    if edits.nodes:
+        rows = ((subject, node.path, node.numbers, f"{node.mode:04o}") for subject, node in edits.nodes)
         print_table(["DEVICE", "NODE", "NUMBERS", "MODE"], rows)
     else:
-        print("No nodes are added." if plan.request else "Nothing is requested.")
-    if plan.files:
+        is_asked = plan.request or any(grant.terms.selections for grant in plan.grants)
+        print("No nodes are added." if is_asked else "Nothing is requested.")
+    if edits.files:
         print()
-        print_table(["DRIVER FILE", "AS"], ((file.source, " ".join(file.names)) for file in plan.files))
-    if hidden := [name for grant in plan.grants for name in grant.hidden]:
-        print(printable(f"Hidden in sysfs: {' '.join(hidden)}"))
-    if plan.audits:
-        print(printable(f"Only verified, where held: {' '.join(audit.device.name for audit in plan.audits)}"))
+        print_table(["DRIVER FILE", "AS"], ((file.source, " ".join(file.names)) for file in edits.files))
+    if edits.hidden:
+        print(printable(f"Hidden in sysfs: {' '.join(edits.hidden)}"))
+    if audited := [audit.device.name for grant in plan.grants for audit in grant.audits]:
+        print(printable(f"Only verified, where held: {' '.join(audited)}"))

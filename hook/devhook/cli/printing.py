@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 
-from devhook.errors import Finding, printable
+from devhook.errors import Problem, printable
 from devhook.model import Json
 from devhook.model.device import Device
 
@@ -30,7 +30,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_problems(problems: Iterable[Finding]) -> None:
+def print_problems(problems: Iterable[Problem]) -> None:
     for problem in problems:
         print(*problem.lines(), sep="\n")
 

@@ -4,18 +4,14 @@ import os
 from argparse import Namespace
 from contextlib import suppress
 
-from devhook.errors import DONE, REFUSED, BadInput, explain, printable, shorten
-from devhook.health import examine
-from devhook.host import Host
-from devhook.inventory import Inventory
+from devhook.errors import DONE, REFUSED, BadInput, explain, printable
 from devhook.linux.child import run_in_child
-from devhook.policy import load_policy
 from devhook.report import journal
 from devhook.slurm import control
+from devhook.slurm.draining import judge_node
 
 # Node Health Check drains a node whose checks take 30 seconds.
 _TIME_LIMIT = 25
-_MAX_REASON = 200
 
 
 def run(options: Namespace) -> int:
@@ -42,27 +38,13 @@ def run(options: Namespace) -> int:
 
 
 def _judge(options: Namespace) -> tuple[str, tuple[str, ...], list[str]]:
-    """The reason to drain, how those reasons start that are known to hold no longer, and what to log."""
     # Stuck in a driver, this process outlives its time limit, and the caller waits for these to close.
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
-        policy = load_policy()
+        return judge_node(options.expect, os.environ if options.role == "prolog" else None)
     except BadInput as error:
         raise OSError(0, str(error)) from None
-    job = os.environ if options.role == "prolog" else None
-    faults, doubts, beyond_doubt = examine(Inventory(Host()), policy, options.expect, job)
-    warnings = [f"devhook: warning: {doubt.sentence()}" for doubt in doubts]
-    if not faults:
-        mended = tuple(f"{control.MARK}{each}: " for each in beyond_doubt) if doubts else (control.MARK,)
-        return "", mended if policy.enforce else (), warnings
-    more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
-    # scontrol treats quotes as its own.
-    said = printable(f"{control.MARK}{faults[0].subject}: {faults[0].text}").replace('"', "'")
-    reason = shorten(said, _MAX_REASON) + more
-    if policy.enforce:
-        return reason, (), warnings
-    return "", (), [*warnings, f"{reason}, which would drain the node but for enforce = false"]
 
 
 def _tell_user(reason: str) -> None:

@@ -1,18 +1,15 @@
 """Devices drawn in the PCI tree."""
 
-from dataclasses import dataclass, field
-
 from devhook.cli.printing import paint
 from devhook.errors import printable
 from devhook.families import FAMILIES
-from devhook.families.reports import reports_of
 from devhook.model import Json
 
 
-@dataclass
 class Branch:
-    text: str = ""
-    children: dict[str, "Branch"] = field(default_factory=dict)
+    def __init__(self, text: str = "") -> None:
+        self.text = text
+        self.children: dict[str, Branch] = {}
 
 
 def print_tree(devices: list[Json]) -> None:
@@ -33,7 +30,8 @@ def print_tree(devices: list[Json]) -> None:
 def _summary(device: Json, is_function: bool) -> str:
     family = next(family for family in FAMILIES if device["kind"] in family.kinds)
     numa = f"numa {device['numa']}" if is_function and device["numa"] is not None else ""
-    facts = ", ".join(filter(None, (*reports_of(family).in_tree(device), numa)))
+    (table,) = (table for table in family.reports().tables if device["kind"] in table.kinds)
+    facts = ", ".join(filter(None, (table.summary(device), numa)))
     name = device["name"] if is_function and device["name"] != device["bdf"] else ""
     text = printable(" ".join(filter(None, (family.kinds[device["kind"]], name, facts and f"({facts})"))))
     if device["status"] == "ok":

@@ -11,14 +11,12 @@ from devhook.errors import DONE, REFUSED, printable
 from devhook.model import Json
 from devhook.records.history import recent_messages
 from devhook.records.messages import KEPT, REFUSALS, WARNINGS
-from devhook.slurm.control import nodes_of_job
 
 # A container has a hook for its variables and one for each CDI device, which run within this of each other.
 _SAME_START = timedelta(seconds=10)
 
 
 def run(options: Namespace) -> int:
-    """The status says whether a refusal is recorded."""
     refusals, warnings = _of(options.id, REFUSALS), _of(options.id, WARNINGS)
     if "/" in options.id:
         refusals, warnings = _each_once(refusals), _each_once(warnings)
@@ -26,7 +24,7 @@ def run(options: Namespace) -> int:
         refusals, warnings = refusals[-1:], _of_last_start(warnings)
     if options.json:
         print_json({"refusals": refusals, "warnings": warnings})
-        return DONE if refusals else REFUSED
+        return DONE if refusals or warnings else REFUSED
     # With no id, the question is about the last refusal, and another container's warnings would mislead.
     shown = refusals + warnings if options.id else refusals or warnings
     for record in sorted(shown, key=lambda record: record["time"]):
@@ -42,6 +40,8 @@ def run(options: Namespace) -> int:
         if "/" in options.id:
             print("devhook: records stay on the node; `kubectl get pod -o wide` names it", file=sys.stderr)
         elif re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?(\.[0-9]{1,10})?", options.id):
+            from devhook.slurm.control import nodes_of_job
+
             nodes = nodes_of_job(options.id.partition(".")[0])
             where = (
                 f"job {options.id} ran on {nodes}"
@@ -49,11 +49,11 @@ def run(options: Namespace) -> int:
                 else "if that is a Slurm job, find its node with sacct"
             )
             print(printable(f"devhook: records stay on the node; {where}, and ask there"), file=sys.stderr)
-    return DONE if refusals else REFUSED
+    return DONE if refusals or warnings else REFUSED
 
 
 def _of(container: str, kind: str) -> list[Json]:
-    records = recent_messages(kind)
+    records = recent_messages(kind, container)
     return [r for r in records if container == r["id"] or container in _known_names(r)] or [
         r for r in records if r["id"].startswith(container)
     ]

@@ -12,7 +12,7 @@ from devhook.linux.rooted import Root, same_mount
 T = TypeVar("T")
 
 
-class Container:
+class Access:
     """A container whose namespaces and user are already ours, as in an enroot hook."""
 
     def __init__(self, name: str, pid: int, rootfs: str) -> None:

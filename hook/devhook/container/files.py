@@ -3,12 +3,12 @@
 import errno
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 
-from devhook.container.access import Container
-from devhook.container.holder import HOLDER, Holder, held_name
+from devhook.container.access import Access
+from devhook.container.driver_directory import DRIVER_DIRECTORY, DriverDirectory, held_name
 from devhook.container.libraries import (
     content_of,
     libc_directory,
@@ -18,35 +18,36 @@ from devhook.container.libraries import (
 )
 from devhook.container.loader_cache import add_to_cache
 from devhook.container.placeholders import put_placeholder, sweep_drafts
-from devhook.errors import REFUSE, WARN, explain
+from devhook.errors import explain
 from devhook.linux.rooted import Place, Root, make_mount_point, same_mount
+from devhook.model.checks import DEGRADED, PARTIAL
 from devhook.model.device import LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, HostFile
 
 _MAX_TEXT = 4096
 _PROGRAMS, _OTHER_PROGRAMS = "/usr/bin", ("/usr/local/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 
 
-def add_files(root: Root, files: list[HostFile], container: Container) -> list[str]:
+def add_files(root: Root, files: Sequence[HostFile], container: Access) -> list[str]:
     """Returns what went wrong with those that the container can start without."""
     return _Provider(root, container).provide(files)
 
 
 class _Provider:
-    def __init__(self, root: Root, container: Container) -> None:
+    def __init__(self, root: Root, container: Access) -> None:
         self.root, self.container = root, container
-        self.holder = Holder(root, container.mount_label)
-        sweep_drafts(self.holder)
+        self.driver = DriverDirectory(root, container.mount_label)
+        sweep_drafts(self.driver)
         self.names: set[str] = set()
         self.lacks: list[str] = []
 
-    def provide(self, files: list[HostFile]) -> list[str]:
+    def provide(self, files: Sequence[HostFile]) -> list[str]:
         glibc = libc_directory(self.root)
         # musl searches /usr/lib. An image with no 32-bit libc has no use for 32-bit libraries.
         directories = {LIBRARY: glibc or "/usr/lib"}
         if any(file.role == LIBRARY_32 for file in files):
             directories[LIBRARY_32] = libc_directory_32(self.root)
         files = [file for file in files if directories.get(file.role) != ""]
-        files = [file for file in files if self._attempt(file.level, partial(self.holder.add, file))]
+        files = [file for file in files if self._attempt(file.effect, partial(self.driver.add, file))]
         libraries = [file for file in files if file.role in (LIBRARY, LIBRARY_32)]
         self.names = {name for file in libraries for name in file.names}
         self._cover_rivals(libraries)
@@ -54,29 +55,31 @@ class _Provider:
         for file in files:
             if file.role not in directories:
                 place = self._place_program if file.role == PROGRAM else self._place_file
-                self._attempt(file.level, partial(place, file))
+                self._attempt(file.effect, partial(place, file))
                 continue
             for name in file.names:
                 path = f"{directories[file.role]}/{name}"
-                is_placed = self._attempt(file.level, partial(self._place_library, file, name, path))
+                is_placed = self._attempt(file.effect, partial(self._place_library, file, name, path))
                 if is_placed and _ldconfig_lists(file, name):
                     cached.append((path, file.role == LIBRARY_32))
         if glibc and cached:
             self._attempt(
-                WARN, partial(add_to_cache, self.root, self.holder, cached), "list the driver in ld.so.cache"
+                DEGRADED,
+                partial(add_to_cache, self.root, self.driver, cached),
+                "list the driver in ld.so.cache",
             )
-        self.holder.seal()
+        self.driver.seal()
         return list(dict.fromkeys(self.lacks))
 
     def _attempt(
-        self, level: str, work: Callable[[], None], aim: str = "put in a file of the driver's"
+        self, effect: str, work: Callable[[], None], aim: str = "put in a file of the driver's"
     ) -> bool:
         try:
             work()
         except OSError as error:
-            if level == REFUSE:
+            if effect == PARTIAL:
                 raise
-            if level == WARN:
+            if effect == DEGRADED:
                 self.lacks.append(f"cannot {aim}: {explain(error)}")
             return False
         return True
@@ -95,12 +98,12 @@ class _Provider:
                     for file in (file for file in by_name[name] if file.role == role):
                         self._cover(rival, file)
                         if is_cached and not self._is_beside_libc(path):
-                            self.holder.leave_way_back(held_name(file, name), path)
+                            self.driver.leave_way_back(held_name(file, name), path)
 
         for rival in list(
             rival_paths(self.root, {name for name in by_name if "/" not in name}, self.container)
         ):
-            self._attempt(WARN, partial(cover, *rival), "cover a wrong copy that the loader will pick")
+            self._attempt(DEGRADED, partial(cover, *rival), "cover a wrong copy that the loader will pick")
 
     def _is_beside_libc(self, path: str) -> bool:
         return self.root.stat(f"{path.rpartition('/')[0]}/libc.so.6") is not None
@@ -113,7 +116,9 @@ class _Provider:
             if "." in name.partition(".so.")[2] and self._mounts_on_placeholder(file, directory, entry):
                 return
             # A name for the linker is made as any other tool would, so that it serves under that tool too.
-            target = f"{entry}.1" if f"{name}.1" in self.names else f"{HOLDER}/{held_name(file, name)}"
+            target = (
+                f"{entry}.1" if f"{name}.1" in self.names else f"{DRIVER_DIRECTORY}/{held_name(file, name)}"
+            )
             self._link(file, target, directory, entry)
 
     def _place_program(self, file: HostFile) -> None:
@@ -124,11 +129,11 @@ class _Provider:
             if self._covers(f"{above}/{name}", file) or has_usual:
                 return
             with suppress(OSError), self._writable(above, on_root_only=True) as directory:
-                return self._link(file, f"{HOLDER}/{held_name(file)}", directory, name)
+                return self._link(file, f"{DRIVER_DIRECTORY}/{held_name(file)}", directory, name)
         if not has_usual:
             with self._writable(_PROGRAMS, on_root_only=True) as directory:
                 if not self._mounts_on_placeholder(file, directory, name):
-                    self._link(file, f"{HOLDER}/{held_name(file)}", directory, name)
+                    self._link(file, f"{DRIVER_DIRECTORY}/{held_name(file)}", directory, name)
 
     @cached_property
     def _other_program_directories(self) -> list[str]:
@@ -145,19 +150,19 @@ class _Provider:
         return existing is not None
 
     def _mounts_on_placeholder(self, file: HostFile, directory: Place, entry: str) -> bool:
-        if is_made := put_placeholder(self.holder, directory.fd, entry):
-            self.holder.mount_over(held_name(file), directory, entry, read_only=False)
+        if is_made := put_placeholder(self.driver, directory.fd, entry):
+            self.driver.mount_over(held_name(file), directory, entry, read_only=False)
         return is_made
 
     def _place_file(self, file: HostFile) -> None:
         above, _, entry = file.names[0].rpartition("/")
-        if stat.S_ISDIR(self.holder.stat(held_name(file)).st_mode):
+        if stat.S_ISDIR(self.driver.stat(held_name(file)).st_mode):
             # A dangling link would stop the next container from making this directory.
             with self._writable(above, on_root_only=False) as directory:
                 with suppress(FileExistsError):
                     make_mount_point(directory.fd, entry, is_directory=True)
                     self.root.adopt(directory.fd, entry)
-                self.holder.mount_over(held_name(file), directory, entry, read_only=False)
+                self.driver.mount_over(held_name(file), directory, entry, read_only=False)
             return
         present = [path for path in file.names if self.root.stat(path)]
         for path in present:
@@ -166,11 +171,11 @@ class _Provider:
                     self._cover(existing, file)
         if not present and file.role != REPLACEMENT:
             with self._writable(above, on_root_only=False) as directory:
-                self._link(file, f"{HOLDER}/{held_name(file)}", directory, entry)
+                self._link(file, f"{DRIVER_DIRECTORY}/{held_name(file)}", directory, entry)
 
     def _cover(self, found: Place, file: HostFile) -> None:
         """The image's own copy is for some other driver. It is covered, and left unchanged."""
-        ours, theirs = self.holder.stat(held_name(file)), os.fstat(found.fd)
+        ours, theirs = self.driver.stat(held_name(file)), os.fstat(found.fd)
         if os.path.samestat(ours, theirs):
             return
         if stat.S_ISDIR(theirs.st_mode):
@@ -179,18 +184,18 @@ class _Provider:
         is_copy = found.name.partition(".so")[0] == name.partition(".so")[0]
         # With compat libraries, the name that ends in the host's version stays the host's.
         if found.name == name or (is_copy and not file.in_image):
-            self.holder.cover(held_name(file), found)
+            self.driver.cover(held_name(file), found)
             return
         # A link to something else, such as /bin/true, which has other uses. Only the link is covered.
         with self.root.open(above) as directory:
-            self.holder.mount_over(held_name(file), directory, name)
+            self.driver.mount_over(held_name(file), directory, name)
 
     def _link(self, file: HostFile, target: str, directory: Place, entry: str) -> None:
         try:
             os.symlink(target, entry, dir_fd=directory.fd)
         except FileExistsError:
             # The image's dangling link, or that of a start which shares this root.
-            self.holder.mount_over(held_name(file), directory, entry)
+            self.driver.mount_over(held_name(file), directory, entry)
         else:
             self.root.adopt(directory.fd, entry)
 

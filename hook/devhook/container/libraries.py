@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from itertools import islice
 
-from devhook.container.access import Container
+from devhook.container.access import Access
 from devhook.linux.files import read_bytes
 from devhook.linux.image import CACHE, MAX_CACHE, search_path
 from devhook.linux.loader_formats import MACHINE, TRIPLETS
@@ -32,7 +32,7 @@ def _first_with_libc(root: Root, directories: list[str]) -> str:
     return next((directory for directory in directories if root.stat(f"{directory}/libc.so.6")), "")
 
 
-def rival_paths(root: Root, names: set[str], container: Container) -> Iterator[tuple[str, bool]]:
+def rival_paths(root: Root, names: set[str], container: Access) -> Iterator[tuple[str, bool]]:
     """What the loader tries under these names before its default directories, and whether by its cache."""
     for directory in islice(search_path(container.env, container.cwd), _MAX_DIRECTORIES):
         if directory.isprintable() and len(directory) < 4096 and _is_searchable(root, directory):

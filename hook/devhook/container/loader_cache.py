@@ -10,7 +10,7 @@ import os
 import time
 from contextlib import suppress
 
-from devhook.container.holder import HOLDER, Holder
+from devhook.container.driver_directory import DRIVER_DIRECTORY, DriverDirectory
 from devhook.container.libraries import read_cache
 from devhook.linux.cache_writer import with_libraries
 from devhook.linux.image import CACHE, MAX_CACHE
@@ -24,7 +24,7 @@ _ASIDE = f"{_NAME}.image"
 _NEXT = f".{_NAME}.next"
 
 
-def add_to_cache(root: Root, holder: Holder, libraries: list[tuple[str, bool]]) -> None:
+def add_to_cache(root: Root, driver: DriverDirectory, libraries: list[tuple[str, bool]]) -> None:
     """Each library is its path, and whether it is a 32-bit one."""
     if not (root.stat(CACHE) or (root.stat("/etc") and root.stat("/sbin/ldconfig"))):
         return  # Nothing there could list it, and the loader needs no cache for its own directory.
@@ -34,8 +34,8 @@ def add_to_cache(root: Root, holder: Holder, libraries: list[tuple[str, bool]]) 
             _wait_for(lock)
             old = _sound_cache(root)
             if (new := with_libraries(old, libraries)) != old:
-                holder.write(_NAME, new)
-                _put_in_place(root, holder, etc, has_own=bool(old))
+                driver.write(_NAME, new)
+                _put_in_place(root, driver, etc, has_own=bool(old))
         except Damaged as fault:
             raise OSError(errno.EINVAL, f"it {fault}", CACHE) from None
         finally:
@@ -49,8 +49,8 @@ def _sound_cache(root: Root) -> bytes:
     return cache
 
 
-def _put_in_place(root: Root, holder: Holder, etc: Place, has_own: bool) -> None:
-    target = _ASIDE if has_own else f"{HOLDER}/{_NAME}"
+def _put_in_place(root: Root, driver: DriverDirectory, etc: Place, has_own: bool) -> None:
+    target = _ASIDE if has_own else f"{DRIVER_DIRECTORY}/{_NAME}"
     # On a volume, or where it cannot be written, ldconfig is not to replace it either.
     if same_mount(etc.fd, root.fd) and not _is_link_to(target, etc):
         with suppress(OSError):
@@ -59,9 +59,9 @@ def _put_in_place(root: Root, holder: Holder, etc: Place, has_own: bool) -> None
             finally:
                 remove(_NEXT, etc.fd)
     if not _is_link_to(target, etc):
-        holder.mount_over(_NAME, etc, _NAME)
+        driver.mount_over(_NAME, etc, _NAME)
     elif has_own:
-        holder.mount_over(_NAME, etc, _ASIDE)
+        driver.mount_over(_NAME, etc, _ASIDE)
 
 
 def _make_link(root: Root, etc: Place, target: str) -> None:

@@ -5,7 +5,7 @@ import os
 import stat
 from contextlib import suppress
 
-from devhook.container.access import Container
+from devhook.container.access import Access
 from devhook.linux.rooted import (
     Place,
     Root,
@@ -17,25 +17,25 @@ from devhook.linux.rooted import (
     same_mount,
 )
 from devhook.model.device import Node
-from devhook.plan.result import Plan
+from devhook.model.grant import Edits
 
 
-def apply_mounts(plan: Plan, container: Container) -> list[str]:
+def apply_mounts(edits: Edits, container: Access) -> list[str]:
     """Returns what went wrong with files that the container can start without."""
-    if plan.files:
+    if edits.files:
         # Now, for nothing may be imported from inside the container's namespace.
         from devhook.container.files import add_files
 
     def inside(root: Root) -> list[str]:
-        _add_nodes(root, list(plan.nodes.values()), container)
-        for directory, keep in plan.covers.items():
+        _add_nodes(root, [node for _, node in edits.nodes], container)
+        for directory, keep in edits.covers.items():
             _cover(root, directory, keep, container.mount_label)
-        return add_files(root, plan.files, container) if plan.files else []
+        return add_files(root, edits.files, container) if edits.files else []
 
-    return container.change(inside) if plan.nodes or plan.covers or plan.files else []
+    return container.change(inside) if edits.nodes or edits.covers or edits.files else []
 
 
-def _add_nodes(root: Root, nodes: list[Node], container: Container) -> None:
+def _add_nodes(root: Root, nodes: list[Node], container: Access) -> None:
     """What is not ours to write to, or is there already, is left as it is for verification to judge."""
     dev, writable, can_mknod = root.stat("/dev"), container.private_tmpfs, container.can_mknod
     if dev is None:

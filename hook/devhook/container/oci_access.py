@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from devhook.container.access import Container
+from devhook.container.access import Access
 from devhook.errors import BadInput, explain
 from devhook.linux import process, syscalls
 from devhook.linux.cgroup import Cgroup
@@ -16,7 +16,7 @@ from devhook.model.users import User
 T = TypeVar("T")
 
 
-class OciContainer(Container):
+class OciAccess(Access):
     """A container that an OCI runtime holds ready, entered by short-lived children."""
 
     def __init__(self, name: str, pid: int, rootfs: str, user: User) -> None:

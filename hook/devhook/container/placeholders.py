@@ -10,7 +10,7 @@ import struct
 import sys
 from contextlib import suppress
 
-from devhook.container.holder import Holder
+from devhook.container.driver_directory import DriverDirectory
 from devhook.linux.rooted import fd_path, remove
 
 _DRAFT, _TRIES = ".next", 8
@@ -21,11 +21,11 @@ _CONTENT = (
 )
 
 
-def put_placeholder(holder: Holder, directory: int, name: str) -> bool:
+def put_placeholder(driver: DriverDirectory, directory: int, name: str) -> bool:
     """It gets its name once it is whole. False if the file system will not have it."""
     for _ in range(_TRIES):
         try:
-            _write_and_link(holder, directory, name)
+            _write_and_link(driver, directory, name)
         except FileNotFoundError:
             continue  # A start that shares the root has swept the draft away.
         except OSError as error:
@@ -34,21 +34,21 @@ def put_placeholder(holder: Holder, directory: int, name: str) -> bool:
     return False
 
 
-def sweep_drafts(holder: Holder) -> None:
+def sweep_drafts(driver: DriverDirectory) -> None:
     """A start that was killed may have left one."""
     with suppress(OSError):
-        for name in os.listdir(fd_path(holder.underneath)):
+        for name in os.listdir(fd_path(driver.underneath)):
             if name.endswith(_DRAFT):
-                remove(name, holder.underneath)
+                remove(name, driver.underneath)
 
 
-def _write_and_link(holder: Holder, directory: int, name: str) -> None:
-    draft, below = os.urandom(6).hex() + _DRAFT, holder.underneath
+def _write_and_link(driver: DriverDirectory, directory: int, name: str) -> None:
+    draft, below = os.urandom(6).hex() + _DRAFT, driver.underneath
     fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=below)
     try:
         with open(fd, "wb", closefd=False) as file:
             file.write(_CONTENT)
-        holder.root.adopt(below, draft)
+        driver.root.adopt(below, draft)
         os.link(fd_path(fd), name, dst_dir_fd=directory, follow_symlinks=True)
     finally:
         os.close(fd)

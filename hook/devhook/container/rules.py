@@ -2,18 +2,18 @@
 
 import errno
 
-from devhook.container.access import Container
-from devhook.container.oci_access import OciContainer
+from devhook.container.access import Access
+from devhook.container.oci_access import OciAccess
 from devhook.linux.files import write_attribute
 from devhook.model.device import Node
 
 
-def allow_nodes(nodes: list[Node], container: Container, theirs: list[Node]) -> str:
+def allow_nodes(nodes: list[Node], container: Access, theirs: list[Node]) -> str:
     """Returns why the rules will not survive a systemd reload, or "" if they will.
 
     `theirs` are nodes that an earlier hook allowed. Told of ours alone, systemd would revoke them at once.
     """
-    if not isinstance(container, OciContainer) or container.cgroup.is_ours:
+    if not isinstance(container, OciAccess) or container.cgroup.is_ours:
         return ""  # It has no cgroup of its own, and may open whatever we may.
     cgroup = container.cgroup
     directory = cgroup.directory()

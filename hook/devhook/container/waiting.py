@@ -16,9 +16,9 @@ def await_nodes(nodes: list[Node]) -> None:
         with suppress(OSError):  # The refusal gives the same command to a person who can see why it fails.
             run_program(list(command), _MAKER_TIME_LIMIT)
     if awaited := [node.path for node in nodes if node.listed and not node.made_by]:
-        from devhook.linux.events import Events
+        from devhook.linux.events import Watcher
 
         with suppress(OSError):  # With nothing to wait on, the refusal only comes sooner.
-            events, deadline = Events(map(os.path.dirname, awaited)), time.monotonic() + PATIENCE
+            events, deadline = Watcher(map(os.path.dirname, awaited)), time.monotonic() + PATIENCE
             while not all(map(os.path.exists, awaited)) and (left := deadline - time.monotonic()) > 0:
                 events.wait(left)

@@ -29,3 +29,8 @@ def node_prefixes() -> tuple[str, ...]:
 
 def all_checks() -> list[Check]:
     return [*SHARED_CHECKS, *(check for family in FAMILIES for check in family.checks)]
+
+
+def with_cdi_specs() -> list[Family]:
+    """Returns the families whose vendors write no CDI specs of their own."""
+    return [family for family in FAMILIES if not family.tool.cdi_hooks]

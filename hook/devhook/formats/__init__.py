@@ -1,1 +1,1 @@
-"""JSON, TOML and JSON Schema."""
+"""JSON, TOML, JSON Schema and lists of hosts."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import jsonschema
 
-from devhook.errors import BadInput, shorten
+from devhook.errors import shorten
 from devhook.model import Json
 
 # As in the runtimes' own parsers, 1.0 is not an integer.
@@ -15,13 +15,8 @@ Validator: Any = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
 )
 
 
-def judge(value: object, schema: Json, name: str) -> None:
-    if mismatch := explain_mismatch(value, schema):
-        raise BadInput(f"{name}: {mismatch}")
-
-
 def explain_mismatch(value: object, schema: Json) -> str:
-    """Empty if it fits."""
+    """Returns "" if it fits."""
     try:
         error = next(Validator(schema).iter_errors(value), None)
     except RecursionError:

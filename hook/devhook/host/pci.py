@@ -3,9 +3,8 @@
 from collections.abc import Container
 from typing import NamedTuple
 
-from devhook.errors import Finding
 from devhook.host import Host
-from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, in_flux, unreadable
+from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, Finding, in_flux, unreadable
 from devhook.model.device import Device
 from devhook.model.selection import normal_bdf
 
@@ -27,11 +26,11 @@ class Function(NamedTuple):
         if self.driver:
             remedy = f"select another, or bind it to {module}"
             return device._replace(
-                foreign=UNAVAILABLE.finding(self.bdf, f"it is bound to {self.driver}", remedy)
+                unavailable=UNAVAILABLE.finding(self.bdf, f"it is bound to {self.driver}", remedy)
             )
         said = self.bdf, "it has no driver", f"modprobe {module}; dmesg | grep {self.bdf}"
         if self.virtual:
-            return device._replace(foreign=UNAVAILABLE.finding(*said))
+            return device._replace(unavailable=UNAVAILABLE.finding(*said))
         return device._replace(faults=(BROKEN_DEVICE.finding(*said),))
 
 

@@ -4,10 +4,10 @@ from xml.etree import ElementTree
 
 from devhook.errors import BadInput
 from devhook.host import Host, pci
+from devhook.model.network import Position
 from devhook.model.selection import normal_bdf
 
-# By card, the bridges above it, from the top, and its NUMA node.
-Topology = dict[str, tuple[list[str], int | None]]
+Topology = dict[str, Position]
 
 
 def read_topology(host: Host, path: str) -> Topology:

@@ -1,1 +1,3 @@
 """How the engines come to call the hook. The hook files here are links to those at the top of the tree."""
+
+ENGINES = ("podman", "crio", "containerd", "enroot")

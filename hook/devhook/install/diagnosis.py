@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from devhook.errors import REFUSE, WARN, BadInput, Finding
+from devhook.errors import BadInput
 from devhook.formats.documents import load_json
 from devhook.formats.schema import TEXT, array, whole
-from devhook.install import containerd, podman
+from devhook.install import ENGINES, containerd, podman
 from devhook.install.changes import LEDGER, is_ledger_open
-from devhook.install.engines import ENGINES, OCI_ENGINES, enroot_hooks, is_installed
+from devhook.install.engines import OCI_ENGINES, enroot_hooks, is_installed
 from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, command_of, is_current
-from devhook.install.stock_hooks import is_active_hook, rivals
+from devhook.install.stock_hooks import RIVAL, is_active_hook
 from devhook.linux.files import read_attribute
 from devhook.linux.process import is_host_root
-from devhook.model.checks import SET_UP
+from devhook.model.checks import SET_UP, SET_UP_ADVICE, Finding
 from devhook.policy import POLICY_PATH, policy_files
 from devhook.records.agents import ban_finding, connected_runtimes, noted_ban, served_runtimes
 
@@ -46,20 +46,20 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
         if engine == "containerd" or engine in by_agent:
             continue  # No guard is involved, and only root starts containers.
         for text in () if faults else _outdated(engine):
-            findings.append(SET_UP.finding(engine, text, f"devhook install {engine}", WARN))
+            findings.append(SET_UP_ADVICE.finding(engine, text, f"devhook install {engine}"))
         if engine != "crio" and is_policy_closed():
             # A site may run podman only as root.
-            level = REFUSE if engine == "enroot" else WARN
-            findings.append(SET_UP.finding(engine, f"users cannot read {POLICY_PATH}", OPEN_POLICY, level))
+            check = SET_UP if engine == "enroot" else SET_UP_ADVICE
+            findings.append(check.finding(engine, f"users cannot read {POLICY_PATH}", OPEN_POLICY))
     if not (wired or findings):
         text, remedy = (
             "none of podman, CRI-O and enroot is installed",
             "install one, or use the Helm chart, `devhook install containerd`, devhook-runtime or CDI",
         )
-        findings.append(SET_UP.finding("engines", text, remedy, WARN))
+        findings.append(SET_UP_ADVICE.finding("engines", text, remedy))
     if is_ledger_open():
         text = f"anyone can read {LEDGER}, which has copies of the files that `install` edited"
-        findings.append(SET_UP.finding("engines", text, "devhook install", WARN))
+        findings.append(SET_UP_ADVICE.finding("engines", text, "devhook install"))
     return wired, findings
 
 
@@ -96,7 +96,7 @@ def wiring_faults(engine: str) -> Iterator[str]:
         yield f"{guard} does not run devhook"
     elif failure := why_it_cannot_run(command, engine):
         yield failure
-    for stock in filter(is_active_hook, rivals(enroot_hooks())) if engine == "enroot" else ():
+    if engine == "enroot" and is_active_hook(stock := f"{enroot_hooks()}/{RIVAL}"):
         yield f"the stock hook {stock} is active"
     if oci := OCI_ENGINES.get(engine):
         read = oci.hook_directories()

@@ -13,7 +13,6 @@ from devhook.install.guards import HOOK_JSON
 from devhook.linux.child import find_program
 from devhook.linux.files import read_document
 
-ENGINES = ("podman", "crio", "containerd", "enroot")
 DEFAULT_HOOKS = "/usr/share/containers/oci/hooks.d"
 
 

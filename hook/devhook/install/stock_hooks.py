@@ -1,16 +1,41 @@
-"""enroot's own hooks, which `devhook install` can turn off."""
+"""enroot's own hooks: the one that gives GPUs, and the one that `devhook install` turns off."""
 
 import os
+from collections.abc import Mapping
 
-from devhook.families import FAMILIES
+from devhook.families import all_checks
 from devhook.linux.files import read_attribute
+from devhook.model.caller import Caller
+from devhook.request import Request
 
 NOTE = "#!/bin/sh\n# Turned off by `devhook install enroot`. `devhook uninstall enroot` puts it back.\n"
+RIVAL = "99-mellanox.sh"
 
 
 def is_active_hook(path: str) -> bool:
     return os.access(path, os.X_OK) and "devhook install" not in read_attribute(path)
 
 
-def rivals(directory: str) -> list[str]:
-    return [f"{directory}/{name}" for family in FAMILIES for name in family.replaces_hooks]
+def as_they_read(env: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables with the meaning that enroot's NVIDIA hook gives them, and OCI hooks do not."""
+    return {
+        **env,
+        "NVIDIA_DRIVER_CAPABILITIES": env.get("NVIDIA_DRIVER_CAPABILITIES") or "utility",
+        "NVIDIA_DISABLE_REQUIRE": "1" if env.get("NVIDIA_DISABLE_REQUIRE") else "",
+    }
+
+
+def with_active_ones(caller: Caller, request: Request) -> Caller:
+    """Returns the caller with what the stock hooks do in this start."""
+    directories = os.environ.get("ENROOT_SYSCONF_PATH", "/etc/enroot"), os.environ.get("ENROOT_CONFIG_PATH")
+
+    def is_active(hook: str) -> bool:
+        return any(is_active_hook(f"{directory}/hooks.d/{hook}") for directory in directories if directory)
+
+    if "MELLANOX_VISIBLE_DEVICES" in request.selections and is_active(RIVAL):
+        (check,) = (check for check in all_checks() if check.id == "rdma-set-up")
+        text = "it is still active: it takes only indices, and can add another adapter's nodes"
+        caller = caller._replace(
+            findings=(check.finding(f"enroot's {RIVAL}", text, "devhook install enroot"),)
+        )
+    return caller._replace(stock_hooks=frozenset(["nvidia"] * is_active("98-nvidia.sh")))

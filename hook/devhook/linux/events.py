@@ -10,7 +10,7 @@ import pyudev
 from devhook.linux import syscalls
 
 
-class Events:
+class Watcher:
     """The kernel's device events, which need no udevd, and changes in some directories."""
 
     def __init__(self, directories: Iterable[str], of_kernel: bool = True) -> None:
@@ -40,6 +40,6 @@ class Events:
             os.read(self._inotify, 65536)
             self._watch()
         if self._monitor in ready and self._monitor:
-            with suppress(OSError):  # Events came faster than they were read.
+            with suppress(OSError):  # Watcher came faster than they were read.
                 self._monitor.poll(0)
         return bool(ready)

@@ -59,7 +59,12 @@ def exists(path: str) -> bool:
 
 
 def read_document(path: str) -> str:
-    """The text of a file that a person may have saved, or of standard input for "-"."""
+    """Returns the text of a file that a person may have saved, or of standard input for "-"."""
+    # A variable may hold any bytes, and that is no reason to refuse its container.
+    return document_bytes(path).decode("utf-8", "surrogateescape").removeprefix("\ufeff")
+
+
+def document_bytes(path: str) -> bytes:
     name = document_name(path)
     try:
         data = drain(0) if path == "-" else read_bytes(path)
@@ -69,12 +74,7 @@ def read_document(path: str) -> str:
         raise BadInput(f"{name}: not a valid path") from None
     if len(data) > MAX_DOCUMENT:
         raise BadInput(f"{name}: larger than the limit of {MAX_DOCUMENT >> 20} MiB")
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
-    try:
-        # A variable may hold any bytes, and that is no reason to refuse its container.
-        return data.decode(encoding, "surrogateescape").removeprefix("\ufeff")
-    except UnicodeDecodeError:
-        raise BadInput(f"{name}: not valid {encoding} text") from None
+    return data
 
 
 def document_name(path: str) -> str:

@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from devhook.linux.loader_formats import (
     MACHINE,
@@ -195,3 +195,25 @@ class Image:
             return data
         finally:
             os.close(opened)
+
+
+def image_at(root: str, env: Mapping[str, str], cwd: str = "/") -> Callable[[], Image]:
+    """Returns a source of views of an unpacked image, each with its own budget of work."""
+    opened = Root(os.open(root, os.O_PATH | os.O_DIRECTORY))
+    return lambda: Image(opened, env, cwd)
+
+
+def brings_libraries(mounts: Iterable[str], env: Mapping[str, str]) -> bool:
+    """Says whether a mount at one of these paths could change what the image's loader finds."""
+    searched = (
+        "/usr/lib",
+        "/usr/lib64",
+        "/lib",
+        "/lib64",
+        *filter(None, env.get("LD_LIBRARY_PATH", "").split(":")),
+    )
+    return any(
+        f"{tree}/".startswith(f"{path}/") or path.startswith(f"{tree}/")
+        for path in mounts
+        for tree in searched
+    )

@@ -13,7 +13,7 @@ _CLASS = "class/chr_file"
 _PERMISSIVE_DOMAIN = 1
 
 
-class Policy:
+class Enforcer:
     """What the enforced policy lets one process label do.
 
     It holds selinuxfs open, so it answers after a fork, a change of user or namespace, and a chroot.
@@ -95,11 +95,11 @@ class Policy:
             raise OSError(error.errno, error.strerror, f"{_SELINUXFS}/{name}") from None
 
 
-def policy_for(label: str) -> Policy | None:
+def enforcer_for(label: str) -> Enforcer | None:
     """None if the label is empty, or SELinux is off or permissive. Call it while /sys is the host's."""
     if not label or read_attribute(f"{_SELINUXFS}/enforce") != "1":
         return None
-    return Policy(label, os.open(_SELINUXFS, os.O_PATH | os.O_DIRECTORY))
+    return Enforcer(label, os.open(_SELINUXFS, os.O_PATH | os.O_DIRECTORY))
 
 
 def process_label(pid: int) -> str:

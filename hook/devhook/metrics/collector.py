@@ -9,14 +9,15 @@ from prometheus_client.registry import Collector
 
 from devhook.errors import REFUSE, printable
 from devhook.families import FAMILIES, family_named
-from devhook.families.reports import Meter, Sample, reports_of
+from devhook.families.reports import Meter, Sample
 from devhook.inventory import Inventory
-from devhook.model.grant import METRICS, SURVEY
-from devhook.plan.survey import OK, host_findings, survey_host
+from devhook.model.caller import METRICS, SURVEY
+from devhook.model.checks import HOST, POLICY
 from devhook.policy import Policy
 from devhook.records.history import lowest_idle, refusal_total
 from devhook.records.holders import current_holders, owner_of
 from devhook.records.reading import visible_users
+from devhook.survey import OK, Survey
 
 
 def gauges() -> dict[str, str]:
@@ -25,13 +26,13 @@ def gauges() -> dict[str, str]:
         "device_healthy": "1 unless `devhook doctor` finds an error in the device or what it needs.",
         "policy_valid": "0 while the policy file has an error, which refuses every request.",
         "container_device": "1 for each device that a running container holds.",
-        **{name: text for family in FAMILIES for name, text in reports_of(family).gauges.items()},
+        **{name: text for family in FAMILIES for name, text in family.reports().gauges.items()},
     }
 
 
 class DeviceCollector(Collector):
     def __init__(
-        self, scan: Callable[[], tuple[Inventory, Policy | None]], live: bool, idle_watts: float | None
+        self, scan: Callable[[], tuple[Inventory, Policy]], live: bool, idle_watts: float | None
     ) -> None:
         self.scan = scan
         self.live = live
@@ -39,7 +40,7 @@ class DeviceCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         inventory, policy = self.scan()
-        samples = [*self._samples(inventory, policy or Policy({})), ("policy_valid", {}, policy is not None)]
+        samples = [*self._samples(inventory, policy), ("policy_valid", {}, not policy.error)]
         values: dict[str, dict[tuple[tuple[str, str], ...], float]] = defaultdict(lambda: defaultdict(float))
         for name, labels, value in samples:
             # Two containers can have the same name, and Prometheus drops a scrape that repeats a series.
@@ -59,21 +60,24 @@ class DeviceCollector(Collector):
             yield counter
 
     def _samples(self, inventory: Inventory, policy: Policy) -> Iterator[Sample]:
-        survey = survey_host(inventory, policy, METRICS if self.live else SURVEY)
-        troubled = {each.subject for each in host_findings(inventory, survey, policy) if each.level == REFUSE}
-        for verdict in survey.verdicts:
-            device = verdict.device
-            if verdict.in_service:
-                subjects = device.label, family_named(verdict.grant.family).every_device
-                healthy = verdict.status == OK and troubled.isdisjoint(subjects)
+        survey = Survey(inventory, policy, METRICS if self.live else SURVEY)
+        for seen in survey.families:
+            # What is wrong with the host as a whole, such as a shortfall, is no device's fault.
+            errors = (
+                each
+                for each in survey.of_host(seen)
+                if each.level == REFUSE and each.subject not in (HOST, POLICY)
+            )
+            troubled = {each.device for each in errors}
+            for judged in (each for each in survey.of_family(seen) if each.in_service):
+                device = judged.device
+                is_healthy = judged.status == OK and troubled.isdisjoint(("", device.id))
                 yield (
                     "device_healthy",
                     {"kind": device.kind, "device": device.name, "bdf": device.bdf},
-                    healthy,
+                    is_healthy,
                 )
-        holders = (
-            current_holders(lambda: [verdict.device for verdict in survey.verdicts]) if self.live else []
-        )
+        holders = current_holders(lambda: [judged.device for judged in survey.devices]) if self.live else []
         for holder in holders:
             for kind, name, bdf in holder.devices:
                 yield (
@@ -82,5 +86,5 @@ class DeviceCollector(Collector):
                     1,
                 )
         meter = Meter(holders, partial(owner_of, holders), self.idle_watts, lowest_idle)
-        for grant in survey.grants:
-            yield from reports_of(family_named(grant.family)).samples(grant, meter)
+        for seen in survey.families:
+            yield from family_named(seen.grant.family).reports().samples(seen, meter)

@@ -1,38 +1,61 @@
-"""What a check is, and the checks that belong to no one family."""
+"""What a check and a finding are, and the checks that belong to no one family."""
 
 import errno
 from typing import NamedTuple
 
-from devhook.errors import NODE, REFUSE, REQUEST, WARN, Finding, cannot_read
+from devhook.errors import NODE, REQUEST, cannot_read
 
-HOST, CONTAINER = "this host", "the container"
+HOST, CONTAINER, POLICY = "this host", "the container", "policy"
+
+# What a finding means for the job. These are the rows of the rule in checks/verdict.py.
+BROKEN, PARTIAL, DEGRADED, UNKNOWN, REMARK = "broken", "partial", "degraded", "unknown", "remark"
 
 
 class Check(NamedTuple):
     id: str
     fault: str
-    default: str = WARN
-    # Whether the policy's [checks] table sets its level.
+    effect: str = DEGRADED
+    # Whether the policy's [checks] table may move its level.
     adjustable: bool = True
     # Whether what it finds is a fault seen in a device, for which a node may be drained.
     drains: bool = False
 
-    def finding(self, subject: str, text: str, remedy: str = "", level: str = "", cause: str = "") -> Finding:
-        """A finding that is given a level keeps it, whatever policy says."""
-        level = level or ("" if self.adjustable else self.default)
-        return Finding(subject, text, remedy, self.id, self.fault, level, cause)
+    def finding(self, subject: str, text: str, remedy: str = "", cause: str = "") -> "Finding":
+        return Finding(self, subject, text, remedy, cause)
+
+    def meaning(self, effect: str) -> "Check":
+        """Returns this check for a case that is graver or milder than its usual one, and not adjustable."""
+        return self._replace(effect=effect, adjustable=False)
+
+    def blaming(self, fault: str) -> "Check":
+        return self._replace(fault=fault)
 
 
-DEVICE_NODE = Check("device-node", NODE, REFUSE, adjustable=False, drains=True)
-BROKEN_DEVICE = Check("broken-device", NODE, REFUSE, adjustable=False, drains=True)
-IN_FLUX = Check("in-flux", NODE, REFUSE, adjustable=False, drains=True)
-UNREADABLE = Check("unreadable", NODE, REFUSE, adjustable=False)
-EXPECT = Check("expect", NODE, REFUSE, adjustable=False)
-SET_UP = Check("set-up", NODE, REFUSE, adjustable=False)
-BAD_REQUEST = Check("bad-request", REQUEST, REFUSE, adjustable=False)
-UNAVAILABLE = Check("unavailable", REQUEST, REFUSE, adjustable=False)
-WITHHELD = Check("withheld", REQUEST, REFUSE, adjustable=False)
-NO_ACCESS = Check("no-access", REQUEST, REFUSE, adjustable=False)
+class Finding(NamedTuple):
+    """What a check found. Only the verdict says what follows from it."""
+
+    check: Check
+    subject: str
+    text: str
+    remedy: str = ""
+    # The few words for a refusal's first line, where `text` is too long or needs its subject.
+    cause: str = ""
+    # The id of the device that it is about, if it is about one.
+    device: str = ""
+    # How the container came by that device, where that is not by its family's request.
+    origin: str = ""
+
+
+DEVICE_NODE = Check("device-node", NODE, PARTIAL, adjustable=False, drains=True)
+BROKEN_DEVICE = Check("broken-device", NODE, BROKEN, adjustable=False, drains=True)
+IN_FLUX = Check("in-flux", NODE, BROKEN, adjustable=False, drains=True)
+UNREADABLE = Check("unreadable", NODE, UNKNOWN, adjustable=False)
+EXPECT = Check("expect", NODE, BROKEN, adjustable=False)
+SET_UP = Check("set-up", NODE, UNKNOWN, adjustable=False)
+BAD_REQUEST = Check("bad-request", REQUEST, BROKEN, adjustable=False)
+UNAVAILABLE = Check("unavailable", REQUEST, BROKEN, adjustable=False)
+WITHHELD = Check("withheld", REQUEST, BROKEN, adjustable=False)
+NO_ACCESS = Check("no-access", REQUEST, PARTIAL, adjustable=False)
 
 MEMLOCK = Check("memlock", NODE)
 STRAY_NODE = Check("stray-node", REQUEST)
@@ -47,28 +70,19 @@ PORT_DOWN = Check("port-down", NODE, drains=True)
 APP_SELECTION = Check("app-selection", REQUEST)
 NOTHING_GRANTED = Check("nothing-granted", REQUEST)
 
-SHARED_CHECKS = (
-    *(DEVICE_NODE, BROKEN_DEVICE, IN_FLUX, UNREADABLE, EXPECT, SET_UP),
-    *(BAD_REQUEST, UNAVAILABLE, WITHHELD, NO_ACCESS),
-    *(
-        MEMLOCK,
-        STRAY_NODE,
-        GRANTED_BY_OTHERS,
-        REQUEST_READING,
-        AFFINITY,
-        LINK_DEGRADED,
-        STEP_ALLOCATION,
-        OVER_ALLOCATION,
-        DRIVER_FILES,
-    ),
-    *(PORT_DOWN, APP_SELECTION, NOTHING_GRANTED),
-)
+# Every check above, so that a new one needs no second entry.
+SHARED_CHECKS = tuple(value for value in list(globals().values()) if isinstance(value, Check))
+
+STALE_NODE = DEVICE_NODE.meaning(BROKEN)
+SET_UP_ADVICE = SET_UP.meaning(DEGRADED)
+TRY_AGAIN = "start it again; dmesg"
 
 
 def unreadable(subject: str, error: OSError) -> Finding:
     denied = error.errno in (errno.EACCES, errno.EPERM)
-    remedy = "check its owner and mode" if denied else "start it again; dmesg"
-    return UNREADABLE.finding(subject, cannot_read(error), remedy)
+    return UNREADABLE.finding(
+        subject, cannot_read(error), "check its owner and mode" if denied else TRY_AGAIN
+    )
 
 
 def in_flux(subject: str, sign: str) -> Finding:

@@ -3,16 +3,15 @@
 import errno
 import os
 import stat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from devhook.errors import REFUSE, Finding
 from devhook.model import Json
-from devhook.model.checks import DEVICE_NODE, UNAVAILABLE
+from devhook.model.checks import DEVICE_NODE, PARTIAL, STALE_NODE, UNAVAILABLE, Check, Finding
 
 READ_WRITE = os.R_OK | os.W_OK
 
 
-class Sight(NamedTuple):
+class NodeView(NamedTuple):
     """What a container has at a node's path."""
 
     # Its st_mode and st_rdev, or 0 if there is nothing.
@@ -96,17 +95,17 @@ class Node(NamedTuple):
         return ""
 
     def finding(self, subject: str) -> Finding:
-        """For a node with a fault."""
+        """Returns the node's fault."""
         if self.unreadable:
             return self.unreadable._replace(subject=subject)
         if self.absent or not self.listed:
             return DEVICE_NODE.finding(subject, self.fault, self.remedy, cause=f"{self.name} is missing")
         remedy = f"rm {self.path}; {self.remedy}"
-        return DEVICE_NODE.finding(subject, self.fault, remedy, cause=f"{self.name} is stale")
+        return STALE_NODE.finding(subject, self.fault, remedy, cause=f"{self.name} is stale")
 
-    def sight(self) -> Sight:
-        """As the process that read it sees it."""
-        return Sight(self.file_mode, self.file_device, self.uid, self.gid, self.denial)
+    def view(self) -> NodeView:
+        """Returns the node as the process that read it sees it."""
+        return NodeView(self.file_mode, self.file_device, self.uid, self.gid, self.denial)
 
     def as_json(self) -> Json:
         return {"path": self.path, "major": max(self.major, 0), "minor": max(self.minor, 0)}
@@ -127,7 +126,7 @@ class Device(NamedTuple):
     # Broken: it refuses `all`, and refuses when named.
     faults: tuple[Finding, ...] = ()
     # Someone else's: `all` leaves it out, and it refuses when named.
-    foreign: Finding | None = None
+    unavailable: Finding | None = None
     # Why it may have a name that is not among its keys.
     doubt: str = ""
     # The link to its driver, which the kernel removes first of all.
@@ -135,7 +134,9 @@ class Device(NamedTuple):
     # The keys of the device that it is a part of. Denying that one denies this one too.
     part_of: tuple[str, ...] = ()
     # The family's own record of it.
-    facts: Any = None
+    facts: object = None
+    # `all` and `auto` leave it out.
+    by_name_only: bool = False
     # Read only where it is needed. The second is why that failed.
     numa: int | None = None
     unplaced: Finding | None = None
@@ -145,12 +146,20 @@ class Device(NamedTuple):
         return hash(self.name)
 
     @property
+    def id(self) -> str:
+        """Tells it from every other device, and from one that has taken its name."""
+        return f"{self.bdf}/{self.name}"
+
+    @property
     def label(self) -> str:
         return device_label(self.name, self.bdf)
 
     @property
     def deny_keys(self) -> tuple[str, ...]:
         return self.bdf, *self.keys, *self.part_of
+
+    def finding(self, check: Check, text: str, remedy: str = "", cause: str = "") -> Finding:
+        return Finding(check, self.label, text, remedy, cause, self.id)
 
 
 # What a HostFile is. The first three go where the image keeps such things. A FILE goes at the first of its
@@ -165,8 +174,8 @@ class HostFile(NamedTuple):
     source: str
     names: tuple[str, ...]
     role: str = LIBRARY
-    # What a failure to provide it does.
-    level: str = REFUSE
+    # What it means for the job if the file cannot be put in.
+    effect: str = PARTIAL
     # What it has in place of the source's content.
     text: str | None = None
     # Its source is a path in the image.

@@ -1,22 +1,18 @@
-"""What passes between the planner and a family: its terms, its scan, its choice, and the grant they make."""
+"""What passes between the flow and a family, with one record for each stage."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from devhook.errors import Finding
-from devhook.model.checks import WITHHELD
-from devhook.model.device import Device, HostFile, Node, Sight
+from devhook.model.caller import BY_DEFAULT, BY_VARIABLE, BY_VOLUME, METRICS, SURVEY, Caller, Stance
+from devhook.model.checks import WITHHELD, Finding
+from devhook.model.device import Device, HostFile, Node
+from devhook.model.network import Link, Network
 from devhook.model.selection import MAX_SELECTORS, MAX_VALUE, Selection, split_list
-from devhook.model.target import Target
+from devhook.model.spec import Spec
 
-# What families are to each other.
-ACCELERATOR, ADAPTER, GUEST_DEVICE = "accelerator", "adapter", "guest device"
-# A network card that is no verbs device, so that what asks for every adapter does not mean it.
-NIC = "NIC"
-# Why a host is read: for one request, to know every device's names, to judge them all, or to measure too.
-START, NAMES, SURVEY, METRICS = "start", "names", "survey", "metrics"
-# Who adds the nodes: devhook; another tool, before it; another tool, after it; or none that was asked to.
-INJECT, VERIFY, DEFER, OBSERVE = "inject", "verify", "defer", "observe"
+# What families are to each other. A NIC is no verbs device, so what asks for every adapter does not mean it.
+ACCELERATOR, ADAPTER, NIC, GUEST_DEVICE = "accelerator", "adapter", "NIC", "guest device"
+NETWORK_ROLES = (ADAPTER, NIC)
 
 # Directories to cover, each with the entries that stay.
 Covers = dict[str, set[str]]
@@ -25,39 +21,41 @@ Covers = dict[str, set[str]]
 class Terms(NamedTuple):
     """The request, the policy and the container, as they concern one family."""
 
-    purpose: str
-    env: Mapping[str, str]
-    selections: tuple[Selection, ...]
-    # The family's own table in the policy.
-    settings: Mapping[str, Any]
+    stance: Stance
+    # The family's own table in the policy, and the policy's other keys that bear on it.
+    settings: Mapping[str, object]
     expect: Mapping[str, int]
     deny: frozenset[str]
     policy_name: str
-    target: Target
-    # A variable is a grant only where its author may have the device anyway.
-    may_inject: bool
+    purpose: str
+    caller: Caller = Caller()
+    spec: Spec = Spec()
+    env: Mapping[str, str] = {}
+    selections: tuple[Selection, ...] = ()
     # The container holds one of the family's nodes, whatever it asks for.
-    holding: bool
-    # Another family's request depends on this one's devices.
-    needed: bool = False
+    holding: bool = False
     # sysfs is to show only what the container has, even where devhook gives it nothing.
     hides: bool = False
-    # The variable is not devhook's to act on here, so nothing about it refuses unless [checks] says so.
-    advisory: bool = False
-    # The read error without which it might have been.
-    undecided: Finding | None = None
+    # Another family's request depends on this one's devices.
+    needed: bool = False
 
     @property
     def surveying(self) -> bool:
         return self.purpose in (SURVEY, METRICS)
 
     @property
-    def by_default(self) -> bool:
-        return bool(self.selections) and self.selections[0].is_default
+    def takes_any(self) -> bool:
+        return any(selection.all or selection.auto for selection in self.selections)
 
-    @property
-    def only_warns(self) -> bool:
-        return self.advisory or self.by_default
+    def asking(self, selections: tuple[Selection, ...]) -> "Terms":
+        """Returns these terms with other selections, which the same giver answers."""
+        askers = [BY_DEFAULT if selection.is_default else BY_VARIABLE for selection in selections]
+        asker = BY_VARIABLE if BY_VARIABLE in askers else "".join(askers[:1])
+        return self._replace(selections=selections, stance=self.stance._replace(asker=asker))
+
+    def origin_of(self, path: str) -> str:
+        """Says how the container comes by a node that its spec has."""
+        return BY_VOLUME if path in self.spec.given.volumes else self.caller.origin
 
     def words(self, variable: str) -> list[str]:
         return split_list(self.env.get(variable, "")[:MAX_VALUE])[:MAX_SELECTORS]
@@ -66,11 +64,11 @@ class Terms(NamedTuple):
         return bool(self.deny) and not self.deny.isdisjoint(device.deny_keys)
 
     def offers(self, device: Device) -> bool:
-        return not device.foreign and not self.denies(device)
+        return not device.unavailable and not self.denies(device)
 
     def withheld(self, device: Device, reason: str, change: str = "change deny") -> Finding:
         remedy = f"select another, or {change} in {self.policy_name}"
-        return WITHHELD.finding(device.label, f"it is withheld: {reason}", remedy)
+        return device.finding(WITHHELD, f"it is withheld: {reason}", remedy)
 
 
 class Scan(NamedTuple):
@@ -82,35 +80,79 @@ class Scan(NamedTuple):
     # Nodes that every one of its devices needs.
     shared: tuple[Node, ...] = ()
     # The family's own record of the host.
-    facts: Any = None
+    facts: object = None
+    network: Network | None = None
+    # By variable: its key under [expect], what that counts, and how many the host has, whoever holds them.
+    counts: Mapping[str, tuple[str, str, int]] = {}
+    # How the paths start that end in one device's number, each with where the kernel lists those, if it does.
+    numbered: Mapping[str, str] = {}
+    # None unless its libraries pass over a node that the cgroup denies. Then, the nodes that may be those
+    # of a device that the cgroup hides.
+    spare: tuple[Node, ...] | None = None
     # The roles of other families whose devices the answer depends on.
     needs: tuple[str, ...] = ()
+    # The selections that count, where a limit of the host's has replaced the container's.
+    selections: tuple[Selection, ...] | None = None
+    # What a container that asks for the family is to be told.
+    findings: tuple[Finding, ...] = ()
+    # Why the host has such hardware, and none of it is among the devices.
+    unsupported: str = ""
     # The answer will be known only to the hook: once the namespaces exist, or a later runtime has acted.
     provisional: bool = False
-    # Why nothing could be read.
-    failure: Finding | None = None
+    # The ids of the devices that a scheduler has chosen for the container's tasks.
+    placed: frozenset[str] = frozenset()
     # The nodes that the container was given, and that lead to no device.
     ownerless: tuple[str, ...] = ()
+    # Why nothing could be read.
+    failure: Finding | None = None
+
+
+# By family, with accelerators first: their variables can ask for other devices too, and `auto` follows them.
+Scans = dict[str, tuple[Terms, Scan]]
+
+
+class Edits(NamedTuple):
+    """What is to be done to a container, and what came up in working that out."""
+
+    # Each with the subject that it is for. A node brings its cgroup rule with it.
+    nodes: tuple[tuple[str, Node], ...] = ()
+    files: tuple[HostFile, ...] = ()
+    covers: Mapping[str, set[str]] = {}
+    # The names of the devices that the covers hide.
+    hidden: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    def __add__(self, other: "Edits") -> "Edits":  # type: ignore[override]
+        return Edits(
+            self.nodes + other.nodes,
+            self.files + other.files,
+            {**self.covers, **other.covers},
+            self.hidden + other.hidden,
+            self.findings + other.findings,
+        )
+
+    @property
+    def paths(self) -> set[str]:
+        return {node.path for _, node in self.nodes}
 
 
 class Choice(NamedTuple):
     """The devices that a request means."""
 
-    mode: str
     named: tuple[Device, ...] = ()
     # Those that `all` or `auto` stands for.
     implied: tuple[Device, ...] = ()
-    # Those that the request speaks for. When verifying, each that the container has must be whole.
+    excluded: tuple[Device, ...] = ()
+    # Those that the request speaks for, whether it takes them or leaves them.
     scope: tuple[Device, ...] = ()
     findings: tuple[Finding, ...] = ()
     # How many selectors name nothing.
     unmatched: int = 0
-    selections: tuple[Selection, ...] = ()
-    # The container's own, whoever gives them, for other families to be near. None for just those chosen.
-    anchors: tuple[Device, ...] | None = None
-    # Devices of other families that this one's variable names, and a role of which it asks for all.
-    referred: tuple[Device, ...] = ()
-    brings: str = ""
+    # What this family's variables ask of other families, each with their role.
+    passed_on: tuple[tuple[str, Selection], ...] = ()
+    # The devices of the container's other tasks that were not chosen, and the nodes to add for their sake.
+    of_other_tasks: tuple[Device, ...] = ()
+    extra: Edits = Edits()
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -120,71 +162,68 @@ class Choice(NamedTuple):
 class Peers(NamedTuple):
     """What a family may know of the others."""
 
-    # Every device that was read, by its family's role.
+    # Every device that was read, and the selections of the container's own variables, by role.
     devices: Mapping[str, tuple[Device, ...]]
-    # The container's accelerators.
+    selections: Mapping[str, tuple[Selection, ...]]
+    # The container's accelerators, whoever gives them.
     anchors: tuple[Device, ...] = ()
-    # What others' variables ask of this family: some devices, or all of them.
-    referred: tuple[Device, ...] = ()
-    all_brought: bool = False
-    # The selections of each role's families.
-    selections: Mapping[str, tuple[Selection, ...]] = {}
-
-
-class Edits(NamedTuple):
-    """What a device needs, or what all of a family's devices need between them."""
-
-    # Each with the subject that it is for.
-    nodes: tuple[tuple[str, Node], ...] = ()
-    files: tuple[HostFile, ...] = ()
-    findings: tuple[Finding, ...] = ()
 
 
 class Audit(NamedTuple):
-    """A device that something else may have granted. If its first node is there, all must be."""
+    """A device that something else may have given. If its first node is there, all must be."""
 
     device: Device
+    origin: str
     nodes: tuple[Node, ...]
     # What is wrong with it, should the container have it.
     findings: tuple[Finding, ...]
+    # A variable names it, so it must be there.
     required: bool = False
-    # It was not given one by one, but came with a directory, where the cgroup says which are meant.
+    # Its node may be there only because its directory is, and the cgroup then says whether it is meant.
     incidental: bool = False
-    # No variable speaks for it, so nothing about it refuses unless [checks] says so.
-    unasked: bool = False
 
 
 class Grant(NamedTuple):
-    """One family's part of a plan, which is what its checks judge."""
+    """One family's part of a plan."""
 
     family: str
     terms: Terms
     scan: Scan
     choice: Choice
-    # Nodes to add, by path, each with its subject.
-    nodes: Mapping[str, tuple[str, Node]]
-    files: tuple[HostFile, ...]
-    audits: tuple[Audit, ...]
-    # From choosing and granting.
-    findings: tuple[Finding, ...]
+    edits: Edits
+    audits: tuple[Audit, ...] = ()
+    # What the container will have, going by its spec.
+    held: tuple[Device, ...] = ()
     # Missing nodes, which may yet appear or be made.
-    absent: tuple[Node, ...]
-    # What the container has: by its spec at first, and then by a look inside.
-    held: tuple[Device, ...]
-    covers: Covers
-    # The names of the devices that the covers hide.
-    hidden: tuple[str, ...] = ()
-    # What was read of each held device, by its name.
-    details: Mapping[str, Any] = {}
-    # What the family read of the image, or None.
-    image: Any = None
-    # What it read for the checks of the host as a whole, or None.
-    surroundings: Any = None
-    # By path, what a look inside found of the nodes that devhook did not add.
-    sights: Mapping[str, Sight] = {}
+    absent: tuple[Node, ...] = ()
 
     @property
-    def asked_for(self) -> tuple[Device, ...]:
-        """The held devices that a variable speaks for."""
-        unasked = {audit.device for audit in self.audits if audit.unasked}
-        return tuple(device for device in self.held if device not in unasked) if unasked else self.held
+    def chosen(self) -> tuple[Device, ...]:
+        """Returns the devices that it must have. Where another tool gives them, `all` promises none."""
+        return self.choice.named if self.terms.stance.verifies else self.choice.devices
+
+
+class Observation(NamedTuple):
+    """A grant, and what was then seen of the container. Checks judge this."""
+
+    grant: Grant
+    held: tuple[Device, ...]
+    # What the family read of each held device, by its name.
+    details: Mapping[str, object]
+    # What the image means for the grant: the files to give in the light of it, and its faults.
+    image: Edits = Edits()
+    # What a look at the container's nodes found.
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def terms(self) -> Terms:
+        return self.grant.terms
+
+    @property
+    def scan(self) -> Scan:
+        return self.grant.scan
+
+    @property
+    def links(self) -> list[tuple[Device, Link]]:
+        pairs = ((device, self.details.get(device.name)) for device in self.held)
+        return [(device, link) for device, link in pairs if isinstance(link, Link)]

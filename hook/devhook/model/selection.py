@@ -24,8 +24,6 @@ class Selection(NamedTuple):
     reading: str = ""
     # It is the policy's, for a container that set none.
     is_default: bool = False
-    # Why it could not be read, where that is not reason enough to refuse.
-    flaw: str = ""
 
     def __str__(self) -> str:
         return f"{self.variable}={shorten(self.value.strip(), 80)}"
@@ -34,11 +32,16 @@ class Selection(NamedTuple):
     def keys(self) -> tuple[Key, ...]:
         return self.named + self.excluded
 
+    @property
+    def has_cdi_names(self) -> bool:
+        """Says whether it has names whose devices only a runtime knows."""
+        return any("=" in str(key) for key in self.keys)
+
 
 def parse_selection(
     variable: str, value: str, takes_auto: bool = False, spell: Callable[[str], str] = str
 ) -> Selection | None:
-    """None for a value that asks for nothing."""
+    """Returns None for a value that asks for nothing."""
     if len(value) > MAX_VALUE:
         raise BadInput(f"{variable}: longer than the limit of {MAX_VALUE >> 20} MiB")
     words = split_list(value)

@@ -1,31 +1,17 @@
 """An OCI bundle on disk, and the state that leads to it."""
 
 import os
-from collections.abc import Callable
-from typing import TypeVar
 
 from devhook.errors import BadInput
-from devhook.formats.documents import read_json
-from devhook.formats.fields import read_typed
-from devhook.linux.files import document_name
-from devhook.model import Json
-from devhook.oci.config import Config, State, read_config, read_environment, read_state
+from devhook.formats.documents import conform, load_json
+from devhook.oci import schemas
+from devhook.oci.config import Config, State, read_config
 from devhook.request import Request, parse_env
-
-T = TypeVar("T")
-
-
-def read_as(reader: Callable[[object], T], document: Json, schema_name: str, path: str) -> T:
-    def schema() -> Json:
-        from devhook.oci import schemas
-
-        return schemas.BY_NAME[schema_name]
-
-    return read_typed(reader, document, schema, document_name(path))
 
 
 def load_state(path: str) -> State:
-    return read_as(read_state, read_json(path), "state", path)
+    state = load_json(path, schemas.STATE)
+    return State(state["id"], state["bundle"], state.get("pid", 0), "root" in state)
 
 
 class Bundle:
@@ -33,11 +19,12 @@ class Bundle:
         self.directory = directory
         self.path = os.path.join(directory, config_name)
         # As it is written, for the wrapper to edit.
-        self.document = read_json(self.path)
-        self.request = Request(parse_env(read_as(read_environment, self.document, "environment", self.path)))
+        self.document = load_json(self.path, schemas.ENVIRONMENT)
+        self.request = Request(parse_env((self.document.get("process") or {}).get("env") or ()))
 
     def config(self) -> Config:
-        config = read_as(read_config, self.document, "config", self.path)
+        conform(self.document, schemas.CONFIG, self.path)
+        config = read_config(self.document)
         if not config.root.isprintable():
             raise BadInput(f"{self.path}: root.path: not a valid path")
         return config

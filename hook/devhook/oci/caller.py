@@ -4,10 +4,10 @@ import json
 import os
 from contextlib import suppress
 
-from devhook.formats.fields import Fields, Mismatch, typed
+from devhook.formats.schema import TEXT, array, fits, mapping
 from devhook.linux import process
 from devhook.linux.files import read_attribute
-from devhook.model.target import Pinned
+from devhook.model.caller import Pinned
 from devhook.oci.config import State
 from devhook.oci.runtime_argv import RuntimeCall, option
 
@@ -45,11 +45,8 @@ def is_restoring() -> bool:
 
 
 def wrappers_choice() -> Pinned | None:
-    with suppress(PermissionError, ValueError, Mismatch):
-        pinned = Fields(json.loads(callers_variable(CHOICE_VARIABLE) or "{}"))
-        pairs = {family: pinned.items(family) for family in pinned.members}
-        return {
-            family: [[typed(label, str) for label in typed(part, list)] for part in (named, implied)]
-            for family, (named, implied) in pairs.items()
-        }
+    with suppress(PermissionError, ValueError):
+        pinned: Pinned = json.loads(callers_variable(CHOICE_VARIABLE) or "{}")
+        if fits(pinned, mapping(array(array(TEXT)))) and all(len(pair) == 2 for pair in pinned.values()):
+            return pinned
     return None

@@ -1,11 +1,13 @@
 """A runtime's state and a bundle's config, each converted once. oci/schemas.py has their schemas."""
 
 import os
-from collections.abc import Mapping
+import stat
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from devhook.formats.fields import Fields, count
-from devhook.model.target import DeviceRule
+from devhook.model import Json
+from devhook.model.device import NodeView
+from devhook.model.spec import DeviceRule
 from devhook.model.users import IdMap
 
 
@@ -39,7 +41,8 @@ class Config(NamedTuple):
     namespaces: frozenset[str]
     uid_map: IdMap
     gid_map: IdMap
-    device_paths: frozenset[str]
+    # By path, the nodes that the runtime makes.
+    devices: Mapping[str, NodeView]
     rules: tuple[DeviceRule, ...]
     cgroups_path: str
 
@@ -52,79 +55,76 @@ class Config(NamedTuple):
         return [kind for top, _, kind in self.mounts if f"{path}/".startswith(f"{top}/")][-1:] == ["tmpfs"]
 
 
-def read_state(value: object) -> State:
-    state = Fields(value)
-    state.text("status", ""), state.text("root", ""), state.text_table("annotations")
-    return State(state.text("id"), state.text("bundle"), state.count("pid", 0), "root" in state.members)
-
-
-def read_environment(value: object) -> tuple[str, ...]:
-    """Only this much need be sound in a container that asks for nothing."""
-    return Fields(value).table("process").texts("env")
-
-
-def read_config(value: object) -> Config:
-    config = Fields(value)
-    process, linux, hooks = config.required_table("process"), config.table("linux"), config.table("hooks")
-    user, capabilities = process.table("user"), process.table("capabilities")
-    process.texts("env")
+def read_config(config: Json) -> Config:
+    """The config must fit its schema. Go writes null for an empty list or table."""
+    process, linux, hooks = config["process"], config.get("linux") or {}, config.get("hooks") or {}
+    user, capabilities = process.get("user") or {}, process.get("capabilities") or {}
     return Config(
-        root=config.required_table("root").text("path"),
-        cwd=process.text("cwd", "/"),
-        uid=user.count("uid", 0),
-        gid=user.count("gid", 0),
-        additional_gids=tuple(map(count, user.items("additionalGids"))),
-        capabilities={name: capabilities.texts(name) for name in ("bounding", "permitted", "ambient")},
-        no_new_privileges=process.flag("noNewPrivileges"),
-        limits={
-            each.text("type", ""): each.count("soft", 0, float("inf")) for each in process.tables("rlimits")
+        root=config["root"]["path"],
+        cwd=process.get("cwd", "/"),
+        uid=user.get("uid", 0),
+        gid=user.get("gid", 0),
+        additional_gids=tuple(user.get("additionalGids") or ()),
+        capabilities={
+            name: tuple(capabilities.get(name) or ()) for name in ("bounding", "permitted", "ambient")
         },
-        process_label=process.text("selinuxLabel", ""),
-        mount_label=linux.text("mountLabel", ""),
-        mounts=tuple(map(_mount, config.tables("mounts"))),
-        hooks=tuple(map(_hook, hooks.tables("prestart") + hooks.tables("createRuntime"))),
-        container_hooks=tuple(map(_hook, hooks.tables("createContainer"))),
-        annotations=config.text_table("annotations"),
-        namespaces=frozenset(map(_namespace, linux.tables("namespaces"))),
-        uid_map=tuple(map(_id_range, linux.tables("uidMappings"))),
-        gid_map=tuple(map(_id_range, linux.tables("gidMappings"))),
-        device_paths=frozenset(map(_device_path, linux.tables("devices"))),
-        rules=read_rules(linux.table("resources").members),
-        cgroups_path=linux.text("cgroupsPath", ""),
+        no_new_privileges=process.get("noNewPrivileges", False),
+        limits={each.get("type", ""): each.get("soft", 0) for each in process.get("rlimits") or ()},
+        process_label=process.get("selinuxLabel", ""),
+        mount_label=linux.get("mountLabel", ""),
+        mounts=tuple(map(_mount, config.get("mounts") or ())),
+        hooks=_hooks(hooks.get("prestart")) + _hooks(hooks.get("createRuntime")),
+        container_hooks=_hooks(hooks.get("createContainer")),
+        annotations=config.get("annotations") or {},
+        namespaces=frozenset(each["type"] for each in linux.get("namespaces") or ()),
+        uid_map=_id_map(linux.get("uidMappings")),
+        gid_map=_id_map(linux.get("gidMappings")),
+        devices={each["path"]: _device(each) for each in linux.get("devices") or ()},
+        rules=tuple(map(_rule, (linux.get("resources") or {}).get("devices") or ())),
+        cgroups_path=linux.get("cgroupsPath", ""),
     )
 
 
-def read_rules(resources: object) -> tuple[DeviceRule, ...]:
-    return tuple(
-        DeviceRule(
-            rule.flag("allow"),
-            rule.text("type", "") or "a",
-            rule.number_or("major", -1),
-            rule.number_or("minor", -1),
-            rule.text("access", "") or "rwm",
-        )
-        for rule in Fields(resources).tables("devices")
+def _rule(rule: Json) -> DeviceRule:
+    major, minor = (-1 if rule.get(key) is None else rule[key] for key in ("major", "minor"))
+    return DeviceRule(
+        rule.get("allow", False), rule.get("type") or "a", major, minor, rule.get("access") or "rwm"
     )
 
 
-def _mount(mount: Fields) -> tuple[str, str, str]:
-    destination = os.path.normpath("/" + mount.text("destination").lstrip("/"))
-    return destination, mount.text("source", ""), mount.text("type", "")
+def _mount(mount: Json) -> tuple[str, str, str]:
+    return (
+        os.path.normpath("/" + mount["destination"].lstrip("/")),
+        mount.get("source", ""),
+        mount.get("type", ""),
+    )
 
 
-def _hook(hook: Fields) -> tuple[str, ...]:
-    return hook.text("path"), *hook.texts("args")
+def _hooks(hooks: list[Json] | None) -> tuple[tuple[str, ...], ...]:
+    return tuple((hook["path"], *(hook.get("args") or ())) for hook in hooks or ())
 
 
-def _namespace(namespace: Fields) -> str:
-    namespace.text("path", "")
-    return namespace.text("type")
+def _id_map(rows: list[Json] | None) -> IdMap:
+    return tuple((row.get("containerID", 0), row.get("hostID", 0), row["size"]) for row in rows or ())
 
 
-def _id_range(row: Fields) -> tuple[int, int, int]:
-    return row.count("containerID", 0), row.count("hostID", 0), row.count("size")
+def _device(device: Json) -> NodeView:
+    numbers = os.makedev((device.get("major") or 0) & 0xFFF, (device.get("minor") or 0) & 0xFFFFF)
+    mode = 0o666 if device.get("fileMode") is None else device["fileMode"] & 0o7777
+    return NodeView(stat.S_IFCHR | mode, numbers, device.get("uid") or 0, device.get("gid") or 0)
 
 
-def _device_path(device: Fields) -> str:
-    device.number_or("major", -1), device.number_or("minor", -1)
-    return device.text("path")
+def hook_names(hooks: Iterable[tuple[str, ...]]) -> frozenset[str]:
+    return frozenset(os.path.basename(word) for hook in hooks for word in hook)
+
+
+def is_our_hook(hook: tuple[str, ...]) -> bool:
+    """Says whether it is our guard, or `devhook prestart`. A CDI device's hook checks only that device."""
+    return hook[0].endswith("/devhook/oci-hook") or (
+        "devhook" in hook_names([hook]) and hook[-1] == "prestart"
+    )
+
+
+def cdi_devices(config: Config) -> list[str]:
+    """Returns those that it has from devhook's own specs, each as CLASS=NAME."""
+    return [hook[-1] for hook in config.hooks if hook[-3:-1] == ("prestart", "--cdi")]

@@ -12,11 +12,11 @@ from typing import Any
 from devhook.linux.files import read_bytes, write_atomically
 from devhook.model import Json
 from devhook.oci.bundle import Bundle
+from devhook.oci.config import is_our_hook
 from devhook.oci.spec_entries import HOOK_TIMEOUT
-from devhook.oci.target import is_our_hook
 
 # The entries added, by the dotted path of their list in the config.
-Edits = dict[str, list[Json]]
+SpecEdits = dict[str, list[Json]]
 
 EDITS_KEY, EDITS_FILE = "devhookEdits", "devhook-edits.json"
 DEVICES, RULES, HOOKS = "linux.devices", "linux.resources.devices", "hooks.createRuntime"
@@ -30,7 +30,7 @@ def saved_rules(directory: str) -> list[Json]:
     return (earlier_edits(Bundle(directory)) if copy is None else copy).get(RULES, [])
 
 
-def earlier_edits(bundle: Bundle) -> Edits:
+def earlier_edits(bundle: Bundle) -> SpecEdits:
     listed: Any = bundle.document.get(EDITS_KEY)
     copy = _read_copy(bundle.directory)
     if not _is_edits(listed):
@@ -40,21 +40,21 @@ def earlier_edits(bundle: Bundle) -> Edits:
             # Older releases wrote the copy first, so a failure could leave their devices out of it.
             if copy is None or found.get(DEVICES, []) not in ([], copy.get(DEVICES)):
                 listed = found
-    edits: Edits = {path: list(entries) for path, entries in listed.items()}
+    edits: SpecEdits = {path: list(entries) for path, entries in listed.items()}
     for path, entries in (copy or {}).items():
         known = edits.setdefault(path, [])
         known += [entry for entry in entries if entry not in known]
     return edits
 
 
-def take_back(bundle: Bundle, edits: Edits) -> None:
+def take_back(bundle: Bundle, edits: SpecEdits) -> None:
     bundle.document.pop(EDITS_KEY, None)
     for path, entries in edits.items():
         present = entries_at(bundle, path)
         present[:] = [entry for entry in present if entry not in entries]
 
 
-def save(bundle: Bundle, edits: Edits) -> None:
+def save(bundle: Bundle, edits: SpecEdits) -> None:
     """Add the edits to the config, which goes first: the old copy is needed until the old edits are gone."""
     for path, entries in edits.items():
         _list_at(bundle.document, path).extend(entries)
@@ -71,20 +71,20 @@ def save(bundle: Bundle, edits: Edits) -> None:
             os.unlink(copy)
 
 
-def _read_copy(directory: str) -> Edits | None:
+def _read_copy(directory: str) -> SpecEdits | None:
     """None if it is damaged."""
     try:
         data = read_bytes(os.path.join(directory, EDITS_FILE))
     except FileNotFoundError:
         return {}
     with suppress(ValueError, RecursionError):
-        edits: Edits = json.loads(data.decode())
+        edits: SpecEdits = json.loads(data.decode())
         if _is_edits(edits):
             return edits
     return None
 
 
-def _recognised(bundle: Bundle) -> Edits:
+def _recognised(bundle: Bundle) -> SpecEdits:
     """Without a list, the wrapper's entries are known by their form and their place at the end."""
     bundle.config()
     listed = entries_at(bundle, DEVICES)

@@ -7,6 +7,9 @@ _ANNOTATIONS = nullable(mapping(TEXT))
 _NUMBER = nullable({"type": "integer"})
 _HOOKS = nullable(array(record({"path": TEXT, "args": _TEXTS}, "path")))
 _ID_MAP = nullable(array(record({"containerID": COUNT, "hostID": COUNT, "size": COUNT}, "size")))
+_DEVICE = record(
+    {"path": TEXT, **dict.fromkeys(("major", "minor", "fileMode", "uid", "gid"), _NUMBER)}, "path"
+)
 _RULE = record({"allow": FLAG, "type": TEXT, "major": _NUMBER, "minor": _NUMBER, "access": TEXT})
 
 STATE = published(
@@ -37,7 +40,7 @@ _LINUX = record(
         "namespaces": nullable(array(record({"type": TEXT, "path": TEXT}, "type"))),
         "uidMappings": _ID_MAP,
         "gidMappings": _ID_MAP,
-        "devices": nullable(array(record({"path": TEXT, "major": _NUMBER, "minor": _NUMBER}, "path"))),
+        "devices": nullable(array(_DEVICE)),
         "resources": nullable(record({"devices": nullable(array(_RULE))})),
         "cgroupsPath": TEXT,
         "mountLabel": TEXT,
@@ -64,5 +67,3 @@ CONFIG = published(
 )
 
 RESOURCES = record({"devices": nullable(array(_RULE))})
-
-BY_NAME = {"state": STATE, "environment": ENVIRONMENT, "config": CONFIG, "resources": RESOURCES}

@@ -1,82 +1,92 @@
-"""From facts to grants: ask each family what the request means, and pass on what it asks of the others."""
+"""From scans to grants: work out what each family's request means, and pass on what it asks of others."""
 
-from devhook.errors import NOTE, REFUSE, Finding
+from collections.abc import Iterator
+
 from devhook.families import family_named
-from devhook.inventory.facts import Facts
-from devhook.model.checks import UNREADABLE, in_flux
-from devhook.model.device import Device
-from devhook.model.grant import ACCELERATOR, DEFER, INJECT, OBSERVE, Choice, Grant, Peers, Scan, Terms
+from devhook.families.interface import Family
+from devhook.inventory import every_device
+from devhook.model.caller import NOBODY
+from devhook.model.checks import Finding
+from devhook.model.device import Device, Node
+from devhook.model.grant import ACCELERATOR, Choice, Edits, Grant, Peers, Scan, Scans, Terms
 from devhook.model.selection import Selection
 from devhook.plan.granting import make_grant
+from devhook.plan.selection import as_pinned, merged, select
+from devhook.plan.target import Scheduler
 
 
-def plan_grants(facts: Facts) -> list[Grant]:
-    peers, grants = peers_of(facts), []
-    referred: list[Device] = []
-    brought: set[str] = set()
-    needed = {
-        role for terms, scan in facts.values() if terms.selections or terms.needed for role in scan.needs
-    }
-    asked = {role for t, scan in facts.values() if t.selections and not t.by_default for role in scan.needs}
-    for name, (terms, scan) in facts.items():
+def plan_grants(scans: Scans, scheduler: Scheduler) -> list[Grant]:
+    peers, grants = peers_of(scans), []
+    passed_on: list[tuple[str, Selection]] = []
+    for name, (terms, scan) in scans.items():
         family = family_named(name)
-        if scan.failure:
-            matters = terms.selections or terms.hides or terms.holding or family.role in needed
-            failure = scan.failure if matters else scan.failure._replace(level=NOTE)
-            is_asked = (terms.selections and not terms.by_default) or family.role in asked
-            choice = Choice(DEFER if is_asked else OBSERVE)
-            grants.append(Grant(name, terms, scan, choice, {}, (), (), (failure,), (), (), {}))
+        if terms.surveying and not scan.failure:
+            alone = (Choice(named=(device,)) for device in every_device(scans, name))
+            grants += [make_grant(family, terms, scan, choice, peers) for choice in alone]
             continue
-        own = tuple(device for device in referred if device.kind in family.kinds)
-        peers = peers._replace(referred=own, all_brought=family.role in brought)
-        choice = _as_pinned(name, family.steps().choose(scan, terms, peers), scan, terms)
-        referred += choice.referred
-        brought.update(filter(None, [choice.brings]))
+        more = [selection for role, selection in passed_on if role == family.role]
+        if more or (terms.selections and scan.selections is not None):
+            terms = terms.asking((*(terms.selections if scan.selections is None else scan.selections), *more))
+        if scan.failure:
+            matters = terms.stance.asker or terms.hides or terms.holding
+            grants.append(Grant(name, terms, scan, Choice(), Edits(findings=(scan.failure,) * bool(matters))))
+            continue
+        choice = _choose(family, terms, scan, peers)
+        choice = choice._replace(findings=(*_from_scans(terms, scan, scans), *choice.findings))
+        choice = scheduler.adjust(family, terms, scan, choice)
+        passed_on += choice.passed_on
         if family.role == ACCELERATOR:
-            peers = peers._replace(
-                anchors=peers.anchors + (choice.devices if choice.anchors is None else choice.anchors)
-            )
-        grants.append(_with_covers(make_grant(family, terms, scan, choice, peers)))
+            own_gpus = _anchors(terms, scan, choice)
+            peers = peers._replace(anchors=peers.anchors + own_gpus + choice.of_other_tasks * bool(own_gpus))
+        grants.append(make_grant(family, terms, scan, choice, peers))
     return grants
 
 
-def peers_of(facts: Facts) -> Peers:
+def peers_of(scans: Scans) -> Peers:
     devices: dict[str, tuple[Device, ...]] = {}
     selections: dict[str, tuple[Selection, ...]] = {}
-    for name, (terms, scan) in facts.items():
+    for name, (terms, scan) in scans.items():
         role = family_named(name).role
         devices[role] = devices.get(role, ()) + scan.devices
-        selections[role] = selections.get(role, ()) + terms.selections
-    return Peers(devices, selections=selections)
+        selections[role] = (*selections.get(role, ()), *(s for s in terms.selections if not s.is_default))
+    return Peers(devices, selections)
 
 
-def _as_pinned(family: str, choice: Choice, scan: Scan, terms: Terms) -> Choice:
-    """Choosing again would let a device that has left since drop out of `all`, or shift the indices."""
-    pinned = (terms.target.pinned or {}).get(family)
-    if pinned is None:
-        return choice
-    present = {device.label: device for device in scan.devices}
-    named, implied = (tuple(present[label] for label in labels if label in present) for labels in pinned)
-    gone = [_why_gone(label, scan) for part in pinned for label in part if label not in present]
-    if choice.mode != INJECT:  # Another family's variable may have named only what has gone.
-        mode = DEFER if gone and choice.mode == OBSERVE else choice.mode
-        return choice._replace(mode=mode, findings=(*choice.findings, *gone))
-    findings = (*(finding for finding in choice.findings if finding.level != REFUSE), *gone)
-    return choice._replace(named=named, implied=implied, findings=findings, unmatched=len(gone))
+def _choose(family: Family, terms: Terms, scan: Scan, peers: Peers) -> Choice:
+    steps, choices = family.steps(), []
+    for selection in terms.selections if terms.stance.giver != NOBODY else ():
+        if selection.is_default and selection.auto and not (peers.anchors or selection.all):
+            selection = selection._replace(auto=False, none=not selection.named)
+        choice = select(selection, steps.catalog(scan, selection, peers), terms)
+        if selection.auto and not selection.all and terms.stance.gives:
+            from devhook.plan.auto import with_nearest
+
+            choice = with_nearest(choice, str(selection), scan, terms, peers.anchors)
+        choices.append(steps.refine(choice, selection, scan, terms, peers))
+    pinned = (terms.caller.pinned or {}).get(family.name)
+    return merged(choices) if pinned is None else as_pinned(merged(choices), pinned, scan)
 
 
-def _why_gone(label: str, scan: Scan) -> Finding:
-    """A device that cannot be read may have lost its name, and still be there."""
-    faults = (
-        fault for device in scan.devices if device.bdf and device.bdf in label for fault in device.faults
-    )
-    unread = (fault for fault in faults if fault.check == UNREADABLE.id)
-    return next(unread, in_flux(label, "it has gone during this start"))
+def _from_scans(terms: Terms, scan: Scan, scans: Scans) -> Iterator[Finding]:
+    """Yields what the family's own scan has to say, and why one that its answer depends on has failed."""
+    yield from scan.findings
+    for name, (_, other) in scans.items() if terms.stance.asker else ():
+        if other.failure and family_named(name).role in scan.needs:
+            yield other.failure
 
 
-def _with_covers(grant: Grant) -> Grant:
-    plan_covers = family_named(grant.family).steps().covers
-    if not plan_covers or not (grant.choice.mode == INJECT or grant.terms.hides) or grant.terms.target.by_cdi:
-        return grant
-    covers, hidden = plan_covers(grant)
-    return grant._replace(covers=covers, hidden=hidden)
+def _anchors(terms: Terms, scan: Scan, choice: Choice) -> tuple[Device, ...]:
+    """Returns the accelerators that the container will compute on, whoever gives them."""
+    stance, given = terms.stance, terms.spec.given
+    # A job that names none has those that its scheduler lets it open.
+    opens = given.reaches if ACCELERATOR in terms.caller.allocated and not stance.asker else given.holds
+
+    def has(node: Node) -> bool:
+        return opens(node) or given.has_own(node)
+
+    wholes = (d for d in scan.devices if d.nodes and not d.part_of and all(map(has, scan.shared)))
+    held = tuple(device for device in wholes if has(device.nodes[0]))
+    if stance.gives:
+        return choice.devices or held
+    # An image's `all` stands for every device only where something will act on it.
+    return choice.named or held or (choice.implied if stance.beside_tool or given.whole_dev else ())

@@ -1,57 +1,82 @@
-"""A plan: every family's grant, and the verdict on them."""
+"""A plan: what was seen of every family, and the verdict on it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
-from devhook.checks import for_reader, judge, lowered, with_levels
-from devhook.errors import NOTE, REFUSE, WARN, Finding, Refusal, shorten
+from devhook.checks import run_checks
+from devhook.checks.verdict import strongest, verdict
+from devhook.errors import REFUSE, WARN, Problem, Refusal, shorten
 from devhook.families import family_named
-from devhook.model.grant import VERIFY, Grant
+from devhook.model.caller import Caller, Stance
+from devhook.model.checks import POLICY, SET_UP_ADVICE, Finding
+from devhook.model.device import Device, Node
+from devhook.model.grant import Edits, Observation, Scans
 from devhook.policy import Policy
 from devhook.request import Request
 
 
 class Plan:
     def __init__(
-        self, request: Request, policy: Policy, grants: Sequence[Grant] = (), more: Sequence[Finding] = ()
+        self,
+        request: Request,
+        policy: Policy,
+        caller: Caller,
+        scans: Scans,
+        observations: Sequence[Observation],
+        mishaps: Sequence[Finding] = (),
     ) -> None:
-        self.request, self.policy, self.grants = request, policy, tuple(grants)
-        self._by_grant = [judge(grant, policy, request.strict) for grant in grants]
-        of_grants = dict.fromkeys(finding for found in self._by_grant for finding in found)
-        self.findings = [
-            *of_grants,
-            *self._for_reader(with_levels(more, policy, request.strict, not request)),
-        ]
-        if not policy.enforce:
-            self.findings = [lowered(finding) for finding in self.findings]
+        """`mishaps` are findings about the start as a whole."""
+        self.request, self.policy, self.caller, self.scans = request, policy, caller, scans
+        self.observations, self.mishaps = observations, mishaps
+        self.grants = [seen.grant for seen in observations]
+        # One for each observation.
+        self.verdicts = [self._verdict(run_checks(seen), seen.terms.stance) for seen in observations]
+        of_start = (*caller.findings, *_about_policy(policy), *mishaps)
+        self.stance = strongest(grant.terms.stance for grant in self.grants)
+        self._of_start = self._verdict(of_start, self.stance)
+        self.findings = list(dict.fromkeys(p for found in (*self.verdicts, self._of_start) for p in found))
         self.problems = self.at_level(REFUSE)
-        self.warnings = [finding.sentence() for finding in self.at_level(WARN)]
-        self.notes = [finding.sentence() for finding in self.at_level(NOTE)]
 
-        self.devices = [
-            d for g in grants for d in (g.choice.named if g.choice.mode == VERIFY else g.choice.devices)
-        ]
-        self.nodes = {path: node for grant in grants for path, (_, node) in grant.nodes.items()}
-        self.files = [file for grant in grants for file in grant.files]
-        self.covers = {directory: kept for grant in grants for directory, kept in grant.covers.items()}
-        self.audits = [audit for grant in grants for audit in grant.audits]
-        self.absent = [node for grant in grants for node in grant.absent]
+    def _verdict(self, findings: Iterable[Finding], stance: Stance) -> list[Problem]:
+        return verdict(findings, stance, self.policy, self.caller, self.request.strict)
 
-    def _for_reader(self, findings: Sequence[Finding]) -> list[Finding]:
-        return [for_reader(f, self.grants[0].terms.target) if self.grants else f for f in findings]
+    def then(self, mishaps: Sequence[Finding], observations: Sequence[Observation] = ()) -> "Plan":
+        """Returns the plan as it is judged with more findings, or with a later look at the container."""
+        if not (mishaps or observations):
+            return self
+        seen = observations or self.observations
+        return Plan(self.request, self.policy, self.caller, self.scans, seen, (*self.mishaps, *mishaps))
 
-    def at_level(self, level: str) -> list[Finding]:
-        return [finding for finding in self.findings if finding.level == level]
+    def at_level(self, level: str) -> list[Problem]:
+        return [problem for problem in self.findings if problem.level == level]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [problem.sentence() for problem in self.at_level(WARN)]
+
+    @property
+    def devices(self) -> list[Device]:
+        return [device for grant in self.grants for device in grant.chosen]
+
+    @cached_property
+    def edits(self) -> Edits:
+        parts = (
+            s.grant.edits._replace(files=s.image.files or s.grant.edits.files) for s in self.observations
+        )
+        return sum(parts, Edits())
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.path: node for _, node in self.edits.nodes}
 
     def refusal(self) -> Refusal:
         """Its summary ends with the cause, since Kubernetes shows no more than the first line."""
         problems = self.problems
+        refused = ([problem for problem in found if problem.level == REFUSE] for found in self.verdicts)
         shares = [
-            _share(grant, [finding for finding in found if finding.level == REFUSE])
-            for grant, found in zip(self.grants, self._by_grant, strict=True)
-            if any(finding.level == REFUSE for finding in found)
+            _share(seen, found) for seen, found in zip(self.observations, refused, strict=True) if found
         ]
-        of_grants = {finding for found in self._by_grant for finding in found}
-        if shares and all(shares) and of_grants.issuperset(problems):
+        if shares and all(shares) and all(problem.level != REFUSE for problem in self._of_start):
             outcome = " and ".join(shares)
         else:
             outcome = (
@@ -59,17 +84,24 @@ class Plan:
             )
         cause = shorten(problems[0].cause or f"{shorten(problems[0].subject, 60)}: {problems[0].text}", 200)
         others = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
-        return Refusal(f"it would {outcome} ({cause}{others})", problems)
+        # A key that was passed over may be the one that was to spare this container.
+        about_policy = [each for each in self.at_level(WARN) if each.subject == POLICY]
+        return Refusal(f"it would {outcome} ({cause}{others})", [*problems, *about_policy])
 
 
-def _share(grant: Grant, problems: list[Finding]) -> str:
-    """How many of a family's devices are whole, or "" if the trouble is not with single devices."""
-    choice, labels = grant.choice, {device.label for device in (*grant.held, *grant.choice.devices)}
-    subjects = {problem.subject for problem in problems}
-    if not choice.selections or len(subjects - labels) > choice.unmatched:
+def _about_policy(policy: Policy) -> Iterator[Finding]:
+    if policy.error:
+        yield SET_UP_ADVICE.finding(POLICY, f"it applies only in part: {policy.error}", "devhook doctor")
+
+
+def _share(seen: Observation, problems: list[Problem]) -> str:
+    """Says how many of a family's devices are whole, or "" if the trouble is not with single devices."""
+    grant, selections = seen.grant, seen.terms.selections
+    ids, spoiled = {device.id for device in (*seen.held, *grant.chosen)}, {each.device for each in problems}
+    if not selections or len({p.subject for p in problems if p.device not in ids}) > grant.choice.unmatched:
         return ""
-    noun, asked = family_named(grant.family).noun, " ".join(map(str, choice.selections))
-    whole, wanted = len(labels - subjects), len(labels) + choice.unmatched
+    noun, asked = family_named(grant.family).noun, " ".join(map(str, selections))
+    whole, wanted = len(ids - spoiled), len(ids) + grant.choice.unmatched
     return (
         f"get {whole} of the {wanted} {noun}s in {asked}"
         if wanted > 1

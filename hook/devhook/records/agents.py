@@ -8,9 +8,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from devhook.errors import Finding
 from devhook.linux.files import list_directory, read_attribute, write_atomically
-from devhook.model.checks import SET_UP
+from devhook.model.checks import SET_UP, Finding
 from devhook.records import stores
 
 _KIND, _BANS = "agents", "hook-bans"

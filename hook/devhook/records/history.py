@@ -1,6 +1,7 @@
 """What has been recorded of refusals, warnings and idle power."""
 
 import json
+import re
 from contextlib import suppress
 
 from devhook.linux import process
@@ -8,16 +9,21 @@ from devhook.linux.files import write_atomically
 from devhook.model import Json
 from devhook.records import stores
 from devhook.records.messages import now
-from devhook.records.reading import read_records, visible_users
+from devhook.records.reading import MAX_FILES, read_records, visible_users
 from devhook.records.schemas import IDLE, MESSAGE, TALLY
 
+# A start leaves a record for its variables, and one for its CDI devices.
+_OF_ONE_START = 8
 
-def recent_messages(kind: str) -> list[Json]:
-    """Oldest first, each with the uid that recorded it. Root sees every user's."""
+
+def recent_messages(kind: str, name: str = "") -> list[Json]:
+    """Returns, oldest first, those that may be of this name, each with its uid. Root sees every user's."""
+    # Parsing is most of the cost, and an id or a label that fits the name starts as the name does.
+    having = f'"{re.split("[^A-Za-z0-9-]", name)[0]}'.encode()
     records = [
-        {"labels": {}, **record, "uid": uid}
+        {"labels": {}, **stored.record, "uid": uid}
         for uid in visible_users()
-        for record in read_records(uid, kind, MESSAGE)
+        for stored in read_records(uid, kind, MESSAGE, having, MAX_FILES if name else _OF_ONE_START)
     ]
     latest = now()
     return sorted(
@@ -26,13 +32,13 @@ def recent_messages(kind: str) -> list[Json]:
 
 
 def refusal_total(uid: int) -> int:
-    return sum(record["total"] for record in read_records(uid, "counts", TALLY))
+    return sum(stored.record["total"] for stored in read_records(uid, "counts", TALLY))
 
 
 def lowest_idle(idle_now: dict[str, int]) -> dict[str, int]:
-    """The fewest milliwatts that each device has drawn with no process on it, kept between runs."""
+    """Returns the fewest milliwatts that each device has drawn with no process on it, kept between runs."""
     known: dict[str, int] = {}
-    for record in read_records(process.real_uid(), "idle", IDLE):
+    for record, *_ in read_records(process.real_uid(), "idle", IDLE):
         known |= record["milliwatts"]
     lowest = known | {uuid: min(drawn, known.get(uuid, drawn)) for uuid, drawn in idle_now.items()}
     if lowest != known:

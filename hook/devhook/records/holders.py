@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -14,7 +14,7 @@ from devhook.linux.rooted import Root
 from devhook.model import Json
 from devhook.model.device import Device
 from devhook.model.holder import Holder
-from devhook.records.reading import read_records, visible_users
+from devhook.records.reading import read_records, remove_record, visible_users
 from devhook.records.schemas import GRANT
 
 
@@ -24,20 +24,23 @@ def _owner_uid_request(machine: str) -> int:
 
 
 def current_holders(read_devices: Callable[[], Sequence[Device]]) -> list[Holder]:
-    """The host's devices are read only if another user's record has to be checked."""
-    devices = cache(read_devices)
+    """Removes the records of jobs that have ended. Devices are read only to check another user's record."""
+    devices, me = cache(read_devices), process.real_uid()
+    found = [(uid, stored) for uid in visible_users() for stored in read_records(uid, "grants", GRANT)]
+    firsts = [_first_process(stored.record) for _, stored in found]
+    # Read only now, so that it has the tasks of every job whose first process was seen to have gone.
+    members = cache(_by_mount_namespace)
     holders: dict[tuple[int, int], Holder] = {}
-    for uid in visible_users():
-        for record in read_records(uid, "grants", GRANT):
-            if not (pid := _living_process(record, uid)):
-                continue
-            is_ours = uid == process.real_uid()
-            if found := _trusted(record, uid, pid) if is_ours else _checked(record, uid, pid, devices()):
-                # A container has a record for its variables, and one for each CDI device.
-                first = holders.get((uid, pid), found)
-                holders[uid, pid] = first._replace(
-                    devices=tuple(dict.fromkeys(first.devices + found.devices))
-                )
+    for (uid, stored), pid in zip(found, firsts, strict=True):
+        record = stored.record
+        if not pid and record["labels"].get("slurm_job") and not (pid := _task_of(record, uid, members())):
+            remove_record(uid, "grants", stored)
+        if pid and (
+            holder := _trusted(record, uid, pid) if uid == me else _checked(record, uid, pid, devices())
+        ):
+            # A container has a record for its variables, and one for each CDI device.
+            first = holders.get((uid, pid), holder)
+            holders[uid, pid] = first._replace(devices=tuple(dict.fromkeys(first.devices + holder.devices)))
     return sorted(holders.values(), key=lambda holder: (holder.id, holder.pid))
 
 
@@ -57,17 +60,21 @@ def _contains(holder: Holder, pid: int) -> bool:
     )
 
 
-def _living_process(record: Json, uid: int) -> int:
+def _first_process(record: Json) -> int:
     started = process.start_time(record["pid"])
-    if started and started == record["start_time"]:
-        return int(record["pid"])
-    if not record["labels"].get("slurm_job"):
-        return 0
-    # pyxis lets enroot's own process go once the job's tasks have joined its namespaces.
-    pids = (int(name) for name in list_directory("/proc") if name.isdecimal())
-    inside = (
-        pid for pid in pids if _mount_namespace(pid) == record["mount_namespace"] and _belongs_to(pid, uid)
-    )
+    return record["pid"] if started and started == record["start_time"] else 0
+
+
+def _by_mount_namespace() -> dict[int, list[int]]:
+    members: dict[int, list[int]] = {}
+    for pid in map(int, filter(str.isdecimal, list_directory("/proc"))):
+        members.setdefault(_mount_namespace(pid), []).append(pid)
+    return members
+
+
+def _task_of(record: Json, uid: int, members: Mapping[int, list[int]]) -> int:
+    """pyxis lets enroot's own process go once the job's tasks have joined its namespaces."""
+    inside = (pid for pid in members.get(record["mount_namespace"], ()) if _belongs_to(pid, uid))
     # Those tasks are older than enroot, and a job that gets the namespace's number next is younger.
     return next((pid for pid in inside if 0 < process.start_time(pid) <= record["start_time"]), 0)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from devhook.errors import Finding
+from devhook.errors import Problem
 from devhook.linux.files import read_attribute, write_atomically
 from devhook.records import stores
 
@@ -26,13 +26,13 @@ LABELS = (
 KEPT = 256
 
 
-def record_refusal(context: Mapping[str, str], message: str, findings: Sequence[Finding]) -> None:
+def record_refusal(context: Mapping[str, str], message: str, findings: Sequence[Problem]) -> None:
     with suppress(OSError):
         _record(REFUSALS, context, message, findings)
         _count_refusal()
 
 
-def record_warnings(context: Mapping[str, str], message: str, findings: Sequence[Finding]) -> None:
+def record_warnings(context: Mapping[str, str], message: str, findings: Sequence[Problem]) -> None:
     with suppress(OSError):
         _record(WARNINGS, context, message, findings)
 
@@ -42,7 +42,7 @@ def now() -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{nanoseconds // 1000:06}+00:00"
 
 
-def _record(kind: str, context: Mapping[str, str], message: str, findings: Sequence[Finding]) -> None:
+def _record(kind: str, context: Mapping[str, str], message: str, findings: Sequence[Problem]) -> None:
     problems = [finding.as_json() for finding in findings]
     record = {
         "format": stores.FORMAT,

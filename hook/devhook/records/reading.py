@@ -5,16 +5,26 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
-from devhook.formats.judge import Validator
+from devhook.formats.schema import fits
 from devhook.linux import process
-from devhook.linux.files import drain, list_directory
+from devhook.linux.files import list_directory
 from devhook.model import Json
 from devhook.records import stores
 
 # What root will read of one user's records of one kind.
 MAX_BYTES = 4 << 20
 MAX_FILES = 8192
+# Only root can make a device node, so the worst that a name can become after its listing is a link or a pipe.
+_CAREFULLY = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+
+
+class Stored(NamedTuple):
+    record: Json
+    store: str
+    name: str
+    inode: int
 
 
 def visible_users() -> list[int]:
@@ -35,33 +45,54 @@ def _owner(path: str) -> int | None:
     return None
 
 
-def read_records(uid: int, kind: str, schema: Json) -> Iterator[Json]:
-    """Each well-formed record that this user wrote. Links, pipes and other people's files are passed over."""
-    validator = Validator(schema)
-    owner = os.geteuid() if uid == process.real_uid() else uid
-    budget = MAX_BYTES if uid != process.real_uid() else MAX_BYTES * MAX_FILES
+def read_records(
+    uid: int, kind: str, schema: Json, having: bytes = b"", last: int = MAX_FILES
+) -> Iterator[Stored]:
+    """Yields each well-formed record that this user wrote, of the `last` in a store, that has those bytes."""
+    is_own = uid == process.real_uid()
+    owner, budget = (os.geteuid(), MAX_BYTES * MAX_FILES) if is_own else (uid, MAX_BYTES)
     for store in stores.stores_of(uid):
-        with suppress(OSError), _opened(store, None, owner) as top, _opened(kind, top, owner) as directory:
-            for name in sorted(name for name in os.listdir(directory) if name.endswith(".json"))[:MAX_FILES]:
-                with (
-                    suppress(OSError, ValueError, RecursionError),
-                    _opened(name, directory, owner, stat.S_IFREG) as fd,
-                ):
-                    data = drain(fd, min(budget, MAX_BYTES))
+        with suppress(OSError), _directory(store, kind, owner) as directory, os.scandir(directory) as entries:
+            files = (entry for entry in entries if entry.is_file(follow_symlinks=False))
+            for name in sorted(file.name for file in files if file.name.endswith(".json"))[:MAX_FILES][
+                -last:
+            ]:
+                try:
+                    data, inode = _read(name, directory, owner, min(budget, MAX_BYTES))
                     budget -= len(data)
-                    if budget >= 0 and validator.is_valid(record := json.loads(data.decode())):
-                        yield record
+                    if having in data and fits(record := json.loads(data.decode()), schema):
+                        yield Stored(record, store, name, inode)
+                except (OSError, ValueError, RecursionError):
+                    continue
+
+
+def remove_record(uid: int, kind: str, stored: Stored) -> None:
+    """A record that has taken its name since it was read stays."""
+    owner = os.geteuid() if uid == process.real_uid() else uid
+    with suppress(OSError), _directory(stored.store, kind, owner) as directory:
+        if os.lstat(stored.name, dir_fd=directory).st_ino == stored.inode:
+            os.unlink(stored.name, dir_fd=directory)
+
+
+def _read(name: str, directory: int, owner: int, limit: int) -> tuple[bytes, int]:
+    fd = os.open(name, _CAREFULLY, dir_fd=directory)
+    try:
+        found = os.fstat(fd)
+        if not stat.S_ISREG(found.st_mode) or found.st_uid != owner or found.st_size > limit:
+            raise PermissionError(name)
+        return os.read(fd, found.st_size), found.st_ino
+    finally:
+        os.close(fd)
 
 
 @contextmanager
-def _opened(name: str, directory: int | None, owner: int, kind: int = stat.S_IFDIR) -> Iterator[int]:
+def _directory(store: str, kind: str, owner: int) -> Iterator[int]:
     with ExitStack() as stack:
-        # Looked at through O_PATH first: opening a device node can have effects.
-        handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
-        stack.callback(os.close, handle)
-        found = os.fstat(handle)
-        if stat.S_IFMT(found.st_mode) != kind or found.st_uid != owner:
-            raise PermissionError(name)
-        fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
-        stack.callback(os.close, fd)
+        fd = None
+        for name in (store, kind):
+            fd = os.open(name, _CAREFULLY | os.O_DIRECTORY, dir_fd=fd)
+            stack.callback(os.close, fd)
+            if os.fstat(fd).st_uid != owner:
+                raise PermissionError(name)
+        assert fd is not None
         yield fd

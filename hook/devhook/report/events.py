@@ -6,7 +6,7 @@ from typing import Any
 
 import structlog
 
-from devhook.errors import NODE, BadInput, Finding, Refusal, explain, printable, shorten, unexpected
+from devhook.errors import NODE, BadInput, Problem, Refusal, explain, printable, shorten, unexpected
 from devhook.records.messages import record_refusal
 from devhook.report import journal
 from devhook.report.runtime_log import tell_engine
@@ -55,7 +55,7 @@ def _describe(_logger: object, _level: str, event: Event) -> Event:
 
 
 def _render(_logger: object, level: str, event: Event) -> Event:
-    findings: Sequence[Finding] = event["findings"]
+    findings: Sequence[Problem] = event["findings"]
     lines = [f"devhook: {'' if level == 'error' else f'{level}: '}{printable(event['event'])}"]
     lines += [line for finding in findings[:_MAX_PROBLEMS] for line in finding.lines()]
     if len(findings) > _MAX_PROBLEMS:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from devhook.errors import Finding, printable, shorten
+from devhook.errors import Problem, printable, shorten
 from devhook.linux import syscalls
 
 MAX_BYTES = 60_000
@@ -30,7 +30,7 @@ _TRIES, _PAUSE = 10, 0.02
 _MAX_VALUES = 64
 
 
-def about(findings: Sequence[Finding]) -> dict[str, list[str]]:
+def about(findings: Sequence[Problem]) -> dict[str, list[str]]:
     """The keys that findings give an event."""
     return {
         "check": [finding.check for finding in findings],

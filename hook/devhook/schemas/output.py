@@ -2,11 +2,11 @@
 
 from devhook.errors import IMAGE, NODE, REQUEST
 from devhook.families import FAMILIES
-from devhook.families.reports import reports_of
 from devhook.formats.schema import COUNT, FLAG, TEXT, array, mapping, nullable, one_of, record, whole
 from devhook.model import Json
-from devhook.plan.survey import BROKEN, OK, UNAVAILABLE, WITHHELD
+from devhook.model.caller import DEVHOOK, EARLIER, LATER, NOBODY
 from devhook.records.schemas import MESSAGE
+from devhook.survey import DENIED, FAULTY, OK, TAKEN
 
 _TEXTS, _MAYBE_TEXT, _MAYBE_COUNT = array(TEXT), nullable(TEXT), nullable(COUNT)
 _FINDINGS = array(
@@ -25,16 +25,14 @@ def output_schemas() -> dict[str, Json]:
     every_device = {
         **named,
         "index": _MAYBE_COUNT,
-        "status": one_of(OK, BROKEN, UNAVAILABLE, WITHHELD),
+        "status": one_of(OK, FAULTY, TAKEN, DENIED),
         "numa": _MAYBE_COUNT,
         "pci_path": _TEXTS,
         "nodes": _NODES,
         "faults": _FINDINGS,
         "warnings": _FINDINGS,
     }
-    some_devices = {
-        field: schema for family in FAMILIES for field, schema in reports_of(family).fields.items()
-    }
+    some_devices = {field: schema for family in FAMILIES for field, schema in family.reports().fields.items()}
     container = whole(
         id=TEXT,
         uid=COUNT,
@@ -60,6 +58,7 @@ def output_schemas() -> dict[str, Json]:
             **dict.fromkeys(("hidden", "covers", "verified", "warnings"), _TEXTS),
             problems=_FINDINGS,
             findings=array(whole(**_FINDINGS["items"]["properties"], level=one_of("note", "warn", "refuse"))),
+            givers=array(whole(family=TEXT, giver=one_of(DEVHOOK, EARLIER, LATER, NOBODY), reason=TEXT)),
         ),
         "check": whole(usable=_TEXTS, problems=_FINDINGS, warnings=_FINDINGS),
         "doctor": whole(healthy=FLAG, findings=array(row)),

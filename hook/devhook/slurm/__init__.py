@@ -1,1 +1,1 @@
-"""Keep jobs off a Slurm node that has a faulty device."""
+"""All that devhook knows of Slurm: what a job was allocated, how to tell it things, and draining."""

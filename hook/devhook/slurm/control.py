@@ -2,12 +2,11 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from typing import NamedTuple
 
-from devhook.families.allocation import SLURM_DIRECTORY
 from devhook.linux.child import SYSTEM_DIRECTORIES, callers_environment, run_program
+from devhook.slurm.allocation import SLURM_DIRECTORY
 
 # A reason that starts so is devhook's own.
 MARK = "devhook: "
@@ -23,7 +22,8 @@ class NodeState(NamedTuple):
 def _run(name: str, *arguments: str, time_limit: float = _TIME_LIMIT) -> str:
     # slurmd gives its scripts no PATH.
     places = (os.environ.get("PATH", ""), *SYSTEM_DIRECTORIES, SLURM_DIRECTORY)
-    if not (program := shutil.which(name, path=":".join(filter(None, places)))):
+    paths = (f"{directory}/{name}" for directory in ":".join(places).split(":") if directory)
+    if not (program := next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), "")):
         raise OSError(0, "not found", name)
     status, output = run_program([program, *arguments], time_limit, callers_environment())
     if status:

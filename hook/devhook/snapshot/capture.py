@@ -9,17 +9,17 @@ from contextlib import suppress
 from typing import TypeVar
 
 from devhook.errors import BadInput
-from devhook.families import FAMILIES, node_prefixes
-from devhook.families.reports import reports_of
+from devhook.families import FAMILIES, family_named, node_prefixes
 from devhook.host import Host, Stat, resolve
 from devhook.inventory import Inventory
 from devhook.model import Json
-from devhook.model.target import Target
+from devhook.model.spec import Spec
 from devhook.plan import make_plan
-from devhook.plan.survey import host_findings, survey_host
+from devhook.plan.target import Target
 from devhook.policy import Policy
 from devhook.request import Request
 from devhook.snapshot import DENIALS, FORMAT
+from devhook.survey import Survey
 
 T = TypeVar("T")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
@@ -30,7 +30,7 @@ _ADDRESS_IN_NAME = re.compile(r"(?<=[a-z]x)[0-9a-f]{12,40}")
 class Recorder(Host):
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.reports = [reports_of(family) for family in FAMILIES]
+        self.reports = [family.reports() for family in FAMILIES]
         self.directories: set[str] = set()
         self.snapshot: Json = {"files": {}, "links": {}, "nodes": {}}
 
@@ -115,7 +115,7 @@ def capture(host: Host, policy: Policy) -> Json:
     }
     settings = json.dumps(policy.settings)
     for reports in recorder.reports:
-        settings = reports.scrub_policy(host, settings)
+        settings = reports.scrub(host, "", settings)
     snapshot = {
         "format": FORMAT,
         "directories": sorted(recorder.directories),
@@ -137,13 +137,17 @@ def _look_at_everything(host: Host, policy: Policy) -> None:
         for family in FAMILIES
         if family.settings
     }
-    lenient = Policy(paths)
-    for each in (policy, lenient):
-        host_findings(inventory, survey_host(inventory, each), each)
+    widest = Policy(paths)
+    for each in (policy, widest) if policy.settings != widest.settings and policy.settings else (widest,):
+        survey = Survey(inventory, each)
+        survey.problems()
+    for seen, _ in survey.devices:
+        for device in seen.grant.choice.named:
+            family_named(seen.grant.family).reports().describe(host, device, seen.details.get(device.name))
     for family in FAMILIES:
         with suppress(BadInput, OSError):
             make_plan(
-                Request(reports_of(family).snapshot_env(host)), inventory, lenient, Target(sys_admin=True)
+                Request(family.reports().snapshot_env(host)), inventory, widest, Target(Spec(sys_admin=True))
             )
 
 

@@ -1,7 +1,6 @@
 """The format of a snapshot. A change that old files do not fit needs a new format number."""
 
 from devhook.families import FAMILIES
-from devhook.families.reports import reports_of
 from devhook.formats.schema import COUNT, TEXT, array, mapping, one_of, published, record
 from devhook.model import Json
 from devhook.snapshot import DENIALS, FORMAT
@@ -28,7 +27,7 @@ def snapshot_schema() -> Json:
         # The errno of each file or directory that could not be read.
         "errors": mapping({**COUNT, "maximum": 4095}),
         "off_bus": array(TEXT),
-        **{topic: schema for family in FAMILIES for topic, schema in reports_of(family).topics.items()},
+        **{topic: schema for family in FAMILIES for topic, schema in family.reports().topics.items()},
         "policy": {"type": "object"},
     }
     return published(

@@ -7,9 +7,8 @@ image:
 imagePullSecrets: []
 
 # The keys of policy.toml. A node that has a policy of its own under /etc/devhook uses that instead.
-policy:
-  # Report what would be refused, and start the pod.
-  enforce: false
+# With `enforce: false`, devhook only reports what it would refuse.
+policy: {}
 
 # Where each node keeps its copy of devhook. It must be writable, and not mounted noexec.
 hostDirectory: /var/lib/devhook

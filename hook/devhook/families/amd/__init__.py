@@ -3,7 +3,7 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
-from devhook.families.interface import Family, Setting, Steps
+from devhook.families.interface import Family, Setting, Steps, Tool
 from devhook.model.grant import ACCELERATOR
 
 if TYPE_CHECKING:
@@ -27,15 +27,12 @@ def _steps() -> Steps:
     from devhook.families.amd import checks, choice, hiding, scan
 
     return Steps(
-        read=scan.read,
-        choose=choice.choose,
-        needs=choice.needs,
-        shared_needs=choice.shared_needs,
+        scan.read,
+        choice.needs,
+        refine=choice.refine,
         covers=hiding.covers,
-        read_details=scan.read_boards,
-        checks=checks.CHECKS,
+        checks=(checks.kfd_alone, checks.app_selection),
         read_changes=scan.read_changes,
-        stands_aside=scan.stands_aside,
     )
 
 
@@ -52,17 +49,14 @@ AMD = Family(
     kinds={KIND: "AMD GPU"},
     # Not /dev/dri, which containers have for any vendor's graphics and video.
     node_prefixes=(KFD,),
-    numbered_nodes={"/dev/dri/renderD": "/sys/class/drm"},
     steps=_steps,
     reports=_reports,
     role=ACCELERATOR,
     settings={"mode": Setting("auto", ("auto", "inject", "verify")), "card_nodes": Setting(True)},
     expect=("amd",),
-    lenient=True,
+    # AMD's toolkit, its CDI specs and its device plugin leave no mark but the nodes that they add.
+    tool=Tool(runtimes=("amd-container-runtime",), marks=(KFD, NODES)),
     spell=_spell,
     node_directory=NODES,
-    skips_denied=True,
     driver_sign=KFD_ENTRY,
-    cdi_variable=VARIABLE,
-    job_variable="SLURM_JOB_GPUS",
 )

@@ -3,12 +3,12 @@
 import errno
 from collections.abc import Container, Iterable
 
-from devhook.errors import Finding, cannot_read
+from devhook.errors import cannot_read
 from devhook.families.amd import KIND, NODES
 from devhook.families.amd.topology import Agent, Topology
 from devhook.host import Host, pci
 from devhook.host.nodes import sysfs_node, udev_remedy
-from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, unreadable
+from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, Finding, unreadable
 from devhook.model.device import Device, Node, device_label, outside_cgroup
 from devhook.model.selection import normal_bdf
 
@@ -36,7 +36,7 @@ def read_gpus(host: Host, topology: Topology) -> list[Device]:
         # How many indices this one takes is not known, and so neither are those after it.
         is_certain &= not any(part.doubt for part in parts)
         for part in parts:
-            counts = is_certain and part.facts is not None and not part.foreign
+            counts = is_certain and part.facts is not None and not part.unavailable
             gpus.append(part._replace(index=counted) if counts else part)
             counted += counts
     return gpus
@@ -77,7 +77,7 @@ def _listed(host: Host, function: Device, agent: Agent, entry: str) -> Device:
         keys=tuple(filter(None, (name, function.bdf, agent.uuid))),
         nodes=tuple(nodes),
         faults=tuple(faults),
-        foreign=outside_cgroup(label, nodes[0]),
+        unavailable=outside_cgroup(label, nodes[0]),
         facts=agent,
     )
 
@@ -93,14 +93,14 @@ def _unlisted(host: Host, function: Device, topology: Topology) -> Device:
             return function._replace(
                 keys=tuple(dict.fromkeys(function.keys + (f"0x{serial}",) * bool(serial))),
                 nodes=(node,),
-                foreign=outside_cgroup(function.label, node._replace(denial=errno.EPERM)),
+                unavailable=outside_cgroup(function.label, node._replace(denial=errno.EPERM)),
             )
     if topology.error:
         return _in_doubt(function, topology.error)
     said = function.label, "kfd does not list it, so it cannot compute", "dmesg | grep -e kfd -e amdgpu"
     if is_for_compute(host, function.path):
         return function._replace(faults=(BROKEN_DEVICE.finding(*said),))
-    return function._replace(foreign=UNAVAILABLE.finding(*said))
+    return function._replace(unavailable=UNAVAILABLE.finding(*said))
 
 
 def _in_doubt(function: Device, error: OSError) -> Device:

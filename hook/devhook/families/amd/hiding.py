@@ -7,41 +7,44 @@ makes it give up on every GPU. sysfs needs no cover.
 import errno
 
 from devhook.families.amd import AMD, NODES
-from devhook.families.amd.scan import GpuHost, is_shared_by_tasks
+from devhook.families.amd.scan import GpuHost
 from devhook.families.covers import is_shared, keeping
+from devhook.model import narrowed
 from devhook.model.device import Node
-from devhook.model.grant import INJECT, Covers, Grant
+from devhook.model.grant import ACCELERATOR, Edits, Grant
 
 # ROCm's own filters, which count only the GPUs that the container has.
 _FILTERS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
-def covers(grant: Grant) -> tuple[Covers, tuple[str, ...]]:
-    facts: GpuHost = grant.scan.facts
-    nodes = (*(node for gpu in grant.scan.devices for node in gpu.nodes), *facts.spare, *facts.faulty)
-    hidden = {node.path for node in nodes if node.path in facts.directory and _is_to_hide(node, grant)}
-    if grant.terms.target.given.whole_dev and filters_beyond(grant):
+def covers(grant: Grant) -> Edits:
+    facts, added = narrowed(grant.scan.facts, GpuHost), grant.edits.paths
+    nodes = (*(node for gpu in grant.scan.devices for node in gpu.nodes), *facts.loose)
+    hidden = {
+        n.path for n in nodes if n.path in facts.directory and n.path not in added and _is_to_hide(n, grant)
+    }
+    if grant.terms.spec.given.whole_dev and filters_beyond(grant):
         # The job counts the host's GPUs, and hiding some would leave it none.
         counted = (node for gpu in grant.scan.devices if not grant.terms.denies(gpu) for node in gpu.nodes)
-        hidden -= {node.path for node in counted if not grant.terms.target.shuts_out(node)}
+        hidden -= {node.path for node in counted if not grant.terms.spec.shuts_out(node)}
     if not hidden:
-        return {}, ()
+        return Edits()
     # Other vendors' nodes stay, and so do udev's links to what stays.
     staying = (
         path
         for path, entry in facts.directory.items()
         if path not in hidden and not (isinstance(entry, str) and entry in hidden)
     )
-    return keeping(NODES, {*staying, *grant.nodes, *(grant.terms.target.given.paths - hidden)}), ()
+    return Edits(covers=keeping(NODES, {*staying, *added, *(grant.terms.spec.given.paths - hidden)}))
 
 
 def filters_beyond(grant: Grant) -> dict[str, list[str]]:
-    """By variable, the entries of ROCm's filters that name none of the GPUs which the container gets."""
-    terms, target = grant.terms, grant.terms.target
+    """Returns by variable the entries of ROCm's filters that name none of the container's GPUs."""
+    terms, spec = grant.terms, grant.terms.spec
     # A CDI device's hook knows only that device, and each of a step's tasks has filters of its own.
-    if grant.choice.mode != INJECT or not grant.held or target.by_cdi or is_shared_by_tasks(terms):
+    if not (terms.stance.gives and grant.held) or terms.caller.by_cdi or ACCELERATOR in terms.caller.per_task:
         return {}
-    gpus = [g for g in grant.scan.devices if g in grant.held or (g.nodes and target.given.holds(g.nodes[0]))]
+    gpus = [g for g in grant.scan.devices if g in grant.held or (g.nodes and spec.given.holds(g.nodes[0]))]
     others = {key for gpu in grant.scan.devices for key in gpu.keys}.difference(*(gpu.keys for gpu in gpus))
 
     def is_beyond(word: str) -> bool:
@@ -51,11 +54,11 @@ def filters_beyond(grant: Grant) -> dict[str, list[str]]:
 
 
 def _is_to_hide(node: Node, grant: Grant) -> bool:
-    terms, target = grant.terms, grant.terms.target
-    if node.path in grant.nodes or not (is_shared(NODES, terms) or target.given.presents(node)):
+    terms, spec = grant.terms, grant.terms.spec
+    if not (is_shared(NODES, terms) or spec.given.presents(node)):
         return False
-    if node.name.startswith("renderD") and target.shuts_out(node):
+    if node.name.startswith("renderD") and spec.shuts_out(node):
         return True
     # One that the cgroup denies may be another task's, in the same container.
-    is_harmless = node.denial == errno.EPERM or node.path in target.given.paths or target.given.holds(node)
+    is_harmless = node.denial == errno.EPERM or node.path in spec.given.paths or spec.given.holds(node)
     return bool(grant.choice.scope) and not is_harmless

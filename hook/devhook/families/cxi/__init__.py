@@ -4,7 +4,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from devhook.errors import IMAGE
-from devhook.families.interface import Family, Setting, Steps
+from devhook.families.interface import Family, Setting, Steps, Tool, whole_devices
 from devhook.model.checks import Check
 from devhook.model.grant import NIC
 
@@ -12,22 +12,18 @@ if TYPE_CHECKING:
     from devhook.families.reports import Reports
 
 VARIABLE, KIND, NODE_STEM = "CXI_VISIBLE_DEVICES", "cxi", "/dev/cxi"
-GRES = "nic"
-
 CXI_LIBRARY = Check("cxi-library", IMAGE)
 
 
 @cache
 def _steps() -> Steps:
-    from devhook.families.cxi import checks, choice, links, scan
+    from devhook.families.cxi import library, links, scan
 
     return Steps(
-        read=scan.read,
-        choose=choice.choose,
+        scan.read,
+        lambda nics, found, terms: whole_devices(nics, found, CXI.every_device),
         read_details=links.read_links,
-        read_image=checks.read_image,
-        checks=checks.CHECKS,
-        stands_aside=scan.stands_aside,
+        fit_image=library.find_libcxi,
     )
 
 
@@ -43,15 +39,11 @@ CXI = Family(
     variables=(VARIABLE,),
     kinds={KIND: "Slingshot"},
     node_prefixes=(NODE_STEM,),
-    numbered_nodes={NODE_STEM: "/sys/class/cxi_user"},
     steps=_steps,
     reports=_reports,
     role=NIC,
     settings={"mode": Setting("auto", ("auto", "inject", "verify"))},
     expect=("cxi", "cxi_links", "cxi_gbps"),
     checks=(CXI_LIBRARY,),
-    takes_auto=True,
-    lenient=True,
-    cdi_variable=VARIABLE,
-    gres=GRES,
+    tool=Tool(marks=(NODE_STEM,)),
 )

@@ -1,44 +1,30 @@
-"""The state of a NIC's link."""
+"""The state of a NIC's one port."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from devhook.errors import cannot_read
-from devhook.host import Host, pci
+from devhook.host import Host
 from devhook.model.device import Device
 from devhook.model.grant import Grant
+from devhook.model.network import ACTIVE, UNTOLD, Link, Port
 
 VIRTUAL_MODEL = "0x0372"
 
 
-class Link(NamedTuple):
-    # None where the driver does not tell.
-    is_up: bool | None = None
-    # 0 where it does not.
-    gbps: float = 0
-    error: str = ""
-    # For `doctor`: the PCIe link's width, and what that could be.
-    lanes: tuple[int, int] = (0, 0)
-
-    @property
-    def may_be_up(self) -> bool:
-        return self.is_up is not False and not self.error
-
-
-def read_link(host: Host, device: Device) -> Link:
+def read_link(host: Host, nic: Device) -> Link:
     try:
         # A virtual function always says that it is down. The link is its parent's, which a guest cannot see.
-        parent = host.follow(f"{device.path}/physfn")
-        if not parent and host.read(f"{device.path}/device") == VIRTUAL_MODEL:
-            return Link()
-        function = parent or device.path
-        state, speed = (host.read(f"{function}/properties/{name}") for name in ("link", "speed"))
+        parent = host.follow(f"{nic.path}/physfn")
+        function, state, speed = parent or nic.path, "", ""
+        if parent or host.read(f"{nic.path}/device") != VIRTUAL_MODEL:
+            state, speed = (host.read(f"{function}/properties/{name}") for name in ("link", "speed"))
     except OSError as error:
         return Link(error=cannot_read(error))
     # The speed is the one that was asked for even while the link is down.
     gbps = (_gbps(speed) or _netdevs_gbps(host, function)) if state == "1" else 0
-    return Link({"0": False, "1": True}.get(state), gbps)
+    port = Port("1", {"0": "DOWN", "1": ACTIVE}.get(state, UNTOLD), "Slingshot", gbps)
+    return Link((port,), is_secondary=bool(parent))
 
 
 def _gbps(mbps: str) -> float:
@@ -54,12 +40,6 @@ def _netdevs_gbps(host: Host, function: str) -> float:
     return 0
 
 
-def read_links(host: Host, grant: Grant) -> dict[str, Link]:
-    known: Mapping[str, Link] = grant.scan.facts.links
-    links = {}
-    for device in (device for device in grant.held if device.nodes):
-        links[device.name] = link = known.get(device.name) or read_link(host, device)
-        if grant.terms.surveying:
-            with suppress(OSError):
-                links[device.name] = link._replace(lanes=pci.lanes(host, device.bdf))
-    return links
+def read_links(host: Host, grant: Grant, nics: Sequence[Device]) -> dict[str, Link]:
+    known = grant.scan.network.links if grant.scan.network else {}
+    return {nic.name: known.get(nic.name) or read_link(host, nic) for nic in nics if nic.nodes}

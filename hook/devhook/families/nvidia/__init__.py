@@ -3,20 +3,17 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
-from devhook.errors import IMAGE, NODE, REFUSE
-from devhook.families.interface import Family, Setting, Steps
-from devhook.model.checks import Check
+from devhook.errors import IMAGE, NODE
+from devhook.families.interface import Family, Setting, Steps, Tool
+from devhook.model.checks import BROKEN, Check
 from devhook.model.grant import ACCELERATOR
 
 if TYPE_CHECKING:
     from devhook.families.reports import Reports
 
 VARIABLE = "NVIDIA_VISIBLE_DEVICES"
-GRES = "gpu"
-STEP_VARIABLE = "SLURM_STEP_GPUS"
-# A job that has one of these was allocated GPUs.
-SLURM_SIGNS = {STEP_VARIABLE, "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"}
-ENROOT_HOOK = "98-nvidia.sh"
+# With `enabled`, it asks for every adapter along with the GPUs.
+MOFED = "NVIDIA_MOFED"
 # Where the GPU Operator and GKE put the driver, if it is not among the host's own files.
 OTHER_ROOTS = ("/run/nvidia/driver", "/usr/local/nvidia", "/home/kubernetes/bin/nvidia")
 
@@ -30,7 +27,7 @@ FABRIC_SETTLING = "settling"
 
 CUDA_VERSION = Check("cuda-version", IMAGE)
 GPU_SET_UP = Check("gpu-set-up", NODE)
-GPU_FABRIC = Check("gpu-fabric", NODE, REFUSE, drains=True)
+GPU_FABRIC = Check("gpu-fabric", NODE, BROKEN, drains=True)
 GPUDIRECT = Check("gpudirect", NODE)
 
 
@@ -42,16 +39,15 @@ def _spell(word: str) -> str:
 
 @cache
 def _steps() -> Steps:
-    from devhook.families.nvidia import choice, compat, requirements, scan
+    from devhook.families.nvidia import choice, requirements, scan
 
     return Steps(
-        read=scan.read,
-        choose=choice.choose,
-        withholds=choice.withholds,
-        shared_needs=choice.shared_needs,
-        read_image=compat.read_compat,
-        files_for_image=compat.with_compat,
-        checks=(choice.expected_gpus, requirements.cuda_version),
+        scan.read,
+        choice.needs,
+        catalog=choice.catalog,
+        refine=choice.refine,
+        withholds=choice.may_be_denied,
+        fit_image=requirements.fit_image,
     )
 
 
@@ -67,7 +63,6 @@ NVIDIA = Family(
     variables=(VARIABLE,),
     kinds={"gpu": "GPU", "mig": "MIG"},
     node_prefixes=("/dev/nvidia",),
-    numbered_nodes={"/dev/nvidia": ""},
     steps=_steps,
     reports=_reports,
     role=ACCELERATOR,
@@ -78,10 +73,11 @@ NVIDIA = Family(
     },
     expect=("nvidia",),
     checks=(CUDA_VERSION, GPU_SET_UP, GPU_FABRIC, GPUDIRECT),
-    gres=GRES,
-    job_variable="SLURM_JOB_GPUS",
+    tool=Tool(
+        # The third is how containerd's --gpus calls it.
+        hooks=("nvidia-container-runtime-hook", "nvidia-container-toolkit", "nvidia-container-cli"),
+        cdi_hooks=("nvidia-cdi-hook", "nvidia-ctk"),
+        runtimes=("nvidia-container-runtime",),
+    ),
     spell=_spell,
-    # The third is how containerd's --gpus calls it.
-    oci_hooks=("nvidia-container-runtime-hook", "nvidia-container-toolkit", "nvidia-container-cli"),
-    enroot_hooks=(ENROOT_HOOK,),
 )

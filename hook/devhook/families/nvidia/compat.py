@@ -4,14 +4,15 @@ import json
 from contextlib import suppress
 from typing import NamedTuple
 
-from devhook.errors import WARN
 from devhook.families.nvidia.capabilities import LIBRARIES
-from devhook.families.nvidia.request import toolkit_serves
+from devhook.families.nvidia.gpus import gpus_of
+from devhook.families.nvidia.scan import host_of
 from devhook.families.nvidia.versions import Version, brands_of, cuda_of, parse_version
 from devhook.linux.image import Image, TooMuchWork
 from devhook.model import Json
+from devhook.model.checks import DEGRADED
 from devhook.model.device import LIBRARY, HostFile
-from devhook.model.grant import Grant
+from devhook.model.grant import Observation
 
 # The second is where NVIDIA's framework images keep them.
 _DIRECTORIES = ("/usr/local/cuda/compat", "/usr/local/cuda/compat/lib.real")
@@ -21,7 +22,7 @@ _CONSUMER_BRANDS = {5, 6, 15, 16}
 
 
 class Compat(NamedTuple):
-    """A grant's `image`. With no libraries that the host can use, only the last has anything in it."""
+    """With no libraries that the host can use, only the last has anything in it."""
 
     files: tuple[HostFile, ...] = ()
     cuda: Version = ()
@@ -32,13 +33,13 @@ def is_for_consumers(model: str) -> bool:
     return brands_of(model)[1] <= _CONSUMER_BRANDS
 
 
-def read_compat(image: Image, grant: Grant) -> Compat:
+def read_compat(image: Image, seen: Observation) -> Compat:
     why_not = ""
     with suppress(TooMuchWork):
         loaders = image.library("libcuda.so.1").rpartition("/")[0]
         for directory in dict.fromkeys(filter(None, (*_DIRECTORIES, loaders))):
-            compat = _read_directory(image, directory, grant)
-            if compat.files and (directory == loaders or _is_put_in_force(directory, grant)):
+            compat = _read_directory(image, directory, seen)
+            if compat.files and (directory == loaders or _is_put_in_force(directory, seen)):
                 return compat
             if compat.files:
                 compat = Compat(why_not=f"its loader does not look in {directory}")
@@ -46,17 +47,17 @@ def read_compat(image: Image, grant: Grant) -> Compat:
     return Compat(why_not=why_not)
 
 
-def _is_put_in_force(directory: str, grant: Grant) -> bool:
-    """By devhook, by the toolkit, or by a framework image's own entry point."""
-    return bool(grant.files) or toolkit_serves(grant.terms) or directory.endswith("/lib.real")
+def _is_put_in_force(directory: str, seen: Observation) -> bool:
+    """Says whether devhook, the toolkit or a framework image's own entry point will have them loaded."""
+    return bool(seen.grant.edits.files) or seen.terms.stance.beside_tool or directory.endswith("/lib.real")
 
 
-def _read_directory(image: Image, directory: str, grant: Grant) -> Compat:
+def _read_directory(image: Image, directory: str, seen: Observation) -> Compat:
     names = [name for name in image.entries(directory) if name.partition(".so")[0] in LIBRARIES["compute"]]
     versions = (parse_version(name.removeprefix("libcuda.so.")) for name in names)
     found = [(name, version) for name, version in zip(names, versions, strict=True) if len(version) > 1]
     found = [(name, version) for name, version in found if image.is_library(f"{directory}/{name}")]
-    driver = parse_version(grant.scan.facts.driver_version)
+    driver = parse_version(host_of(seen.scan).driver_version)
     if len(found) != 1 or not driver or found[0][1] <= driver:
         return Compat()
     ((name, version),) = found
@@ -65,7 +66,7 @@ def _read_directory(image: Image, directory: str, grant: Grant) -> Compat:
         return Compat()  # Some other driver's own library.
     if note and driver[0] not in note.get("driver", ()):
         return Compat(why_not=f"its compat libraries do not support driver {driver[0]}")
-    for gpu in (device.facts for device in grant.held if device.facts):
+    for gpu in gpus_of(seen.held):
         numbers = brands_of(gpu.model)[1]
         if is_for_consumers(gpu.model) or numbers.isdisjoint(note.get("device", numbers)):
             return Compat(why_not=f"its compat libraries do not work on a {gpu.model}")
@@ -97,22 +98,19 @@ def _note(notes: bytes) -> Json:
     return {}
 
 
-def with_compat(grant: Grant) -> tuple[HostFile, ...]:
+def with_compat(files: tuple[HostFile, ...], compat: Compat) -> tuple[HostFile, ...]:
     """The whole set takes the host's place, so that libcuda stays with its own compilers."""
-    compat: Compat = grant.image
-    if not compat.files or not any(
-        file.role == LIBRARY and "libcuda.so.1" in file.names for file in grant.files
-    ):
-        return grant.files
+    if not compat.files or not any(file.role == LIBRARY and "libcuda.so.1" in file.names for file in files):
+        return files
     taken = {name for file in compat.files for name in file.names}
     # The host's keep the names that end in its version, which its other libraries ask for.
     hosts = (
         file._replace(names=tuple(name for name in file.names if name not in taken))
         if file.role == LIBRARY
         else file
-        for file in grant.files
+        for file in files
     )
     # A name that only the image's set has is no reason to refuse what would start with the host's.
-    levels = {name: file.level for file in grant.files if file.role == LIBRARY for name in file.names}
-    images = (file._replace(level=levels.get(file.names[0], WARN)) for file in compat.files)
+    effects = {name: file.effect for file in files if file.role == LIBRARY for name in file.names}
+    images = (file._replace(effect=effects.get(file.names[0], DEGRADED)) for file in compat.files)
     return (*images, *(file for file in hosts if file.names))

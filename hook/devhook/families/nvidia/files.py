@@ -5,7 +5,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 
-from devhook.errors import IGNORE, NOTE, REFUSE, WARN, Finding, cannot_read
+from devhook.errors import cannot_read
 from devhook.families.nvidia import NVIDIA
 from devhook.families.nvidia.capabilities import (
     ALIASES,
@@ -20,9 +20,9 @@ from devhook.families.nvidia.capabilities import (
 )
 from devhook.families.nvidia.driver import Driver
 from devhook.families.nvidia.nodes import PROC
-from devhook.families.nvidia.request import Wishes
+from devhook.families.nvidia.request import Options
 from devhook.linux.loader_formats import MACHINE
-from devhook.model.checks import DRIVER_FILES
+from devhook.model.checks import DEGRADED, DRIVER_FILES, PARTIAL, REMARK, Finding
 from devhook.model.device import FILE, LIBRARY, LIBRARY_32, PROGRAM, REPLACEMENT, SHARED, HostFile
 from devhook.model.grant import Edits
 
@@ -32,16 +32,16 @@ _LISTED = {*(stem for stems in LIBRARIES.values() for stem in stems), *NOT_FOR_C
 _PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 
 
-def read_files(driver: Driver, wishes: Wishes) -> Edits:
-    asked = wishes.capabilities
+def read_files(driver: Driver, options: Options) -> Edits:
+    asked = options.capabilities
     wanted = [name for name in LIBRARIES if name in asked or any(BRINGS.get(each) == name for each in asked)]
     libraries: dict[str, HostFile] = {}
     for capability in wanted:
-        level = REFUSE if capability in asked and capability in _STRICT else WARN
-        libraries = {**dict(_libraries(driver, LIBRARIES[capability], LIBRARY, level)), **libraries}
+        effect = PARTIAL if capability in asked and capability in _STRICT else DEGRADED
+        libraries = {**dict(_libraries(driver, LIBRARIES[capability], LIBRARY, effect)), **libraries}
     libraries_32: dict[str, HostFile] = {}
     for capability in wanted if "compat32" in asked else ():
-        libraries_32.update(_libraries(driver, LIBRARIES[capability], LIBRARY_32, WARN))
+        libraries_32.update(_libraries(driver, LIBRARIES[capability], LIBRARY_32, DEGRADED))
     for given, role in ((libraries, LIBRARY), (libraries_32, LIBRARY_32)):
         given.update(_unlisted(driver, role) if given else ())
     names = (name for capability in sorted(asked) for name in PROGRAMS.get(capability, ()))
@@ -54,25 +54,25 @@ def read_files(driver: Driver, wishes: Wishes) -> Edits:
         *_services(driver, asked),
         *_data(driver, wanted),
     )
-    findings = list(_lacking_libraries(driver, wishes, wanted, libraries))
+    findings = list(_lacking_libraries(driver, options, wanted, libraries))
     if "libnvidia-ml" in libraries and "nvidia-smi" not in programs:
-        findings.append(_lack(wishes, "utility", "nvidia-smi is not installed on the host", "install it"))
+        findings.append(_lack(options, "utility", "nvidia-smi is not installed on the host", "install it"))
     if "compat32" in asked and not libraries_32:
         findings.append(
-            _lack(wishes, "compat32", "the host has none of its 32-bit libraries", "install them")
+            _lack(options, "compat32", "the host has none of its 32-bit libraries", "install them")
         )
     return Edits(files=files, findings=tuple(findings))
 
 
 def _libraries(
-    driver: Driver, numbers: Mapping[str, str], role: str, level: str
+    driver: Driver, numbers: Mapping[str, str], role: str, effect: str
 ) -> Iterator[tuple[str, HostFile]]:
     """`numbers` has what each library's SONAME ends in."""
     for stem, number in numbers.items():
         for suffix in (driver.version, number) if stem.startswith(OWN_VERSION) else (driver.version,):
             if source := driver.library(stem, suffix, role == LIBRARY_32):
                 names = (f"{stem}.so.{suffix}", number and f"{stem}.so.{number}", ALIASES.get(stem))
-                yield stem, HostFile(source, tuple(dict.fromkeys(filter(None, names))), role, level)
+                yield stem, HostFile(source, tuple(dict.fromkeys(filter(None, names))), role, effect)
                 break
 
 
@@ -80,11 +80,11 @@ def _unlisted(driver: Driver, role: str) -> Iterator[tuple[str, HostFile]]:
     """A newer driver's libraries. There is no telling which capability needs one, so each brings them."""
     found = driver.libraries(role == LIBRARY_32)
     numbers = {stem: "".join(ends[-1:]) for stem, ends in found.items() if stem not in _LISTED}
-    return _libraries(driver, numbers, role, WARN)
+    return _libraries(driver, numbers, role, DEGRADED)
 
 
 def _lacking_libraries(
-    driver: Driver, wishes: Wishes, wanted: list[str], libraries: dict[str, HostFile]
+    driver: Driver, options: Options, wanted: list[str], libraries: dict[str, HostFile]
 ) -> Iterator[Finding]:
     for capability in wanted:
         if (main := next(iter(LIBRARIES[capability]))) not in libraries:
@@ -93,16 +93,17 @@ def _lacking_libraries(
             text = f"{main} {found}, and the loaded driver is {driver.version or 'of no known version'}"
             text += "".join(f"; {cannot_read(error)}" for error in driver.errors[:3])
             remedy = "install that driver's libraries, reboot after an upgrade, or set nvidia.driver_root"
-            yield _lack(wishes, capability, text, remedy)
+            yield _lack(options, capability, text, remedy)
 
 
-def _lack(wishes: Wishes, capability: str, text: str, remedy: str) -> Finding:
-    level = ""
-    if capability == "compute" and capability in wishes.capabilities:
-        level = REFUSE
-    elif "all" in wishes.written and capability != "utility":
-        level = NOTE  # A headless host has no graphics libraries, and `all` means all that there is.
-    return DRIVER_FILES.finding(NVIDIA.every_device, f"for {capability}, {text}", remedy, level)
+def _lack(options: Options, capability: str, text: str, remedy: str) -> Finding:
+    check = DRIVER_FILES
+    if capability == "compute" and capability in options.capabilities:
+        check = DRIVER_FILES.meaning(PARTIAL)
+    elif "all" in options.written and capability != "utility":
+        # A headless host has no graphics libraries, and `all` means all that there is.
+        check = DRIVER_FILES.meaning(REMARK)
+    return check.finding(NVIDIA.every_device, f"for {capability}, {text}", remedy)
 
 
 def _loader_files(driver: Driver, libraries: dict[str, HostFile]) -> Iterator[HostFile]:
@@ -110,10 +111,10 @@ def _loader_files(driver: Driver, libraries: dict[str, HostFile]) -> Iterator[Ho
 
     def icd(library: str, *paths: str, **more: str) -> HostFile:
         text = json.dumps({"file_format_version": "1.0.0", "ICD": {"library_path": library, **more}})
-        return HostFile("", paths, FILE, WARN, f"{text}\n")
+        return HostFile("", paths, FILE, DEGRADED, f"{text}\n")
 
     if "libnvidia-opencl" in libraries:
-        yield HostFile("", ("/etc/OpenCL/vendors/nvidia.icd",), FILE, WARN, "libnvidia-opencl.so.1\n")
+        yield HostFile("", ("/etc/OpenCL/vendors/nvidia.icd",), FILE, DEGRADED, "libnvidia-opencl.so.1\n")
     if "libEGL_nvidia" in libraries:
         yield icd(
             "libEGL_nvidia.so.0",
@@ -129,9 +130,9 @@ def _loader_files(driver: Driver, libraries: dict[str, HostFile]) -> Iterator[Ho
         yield icd("libGLX_nvidia.so.0", *paths, api_version=version[1] if version else "1.3.0")
         paths = [f"{top}/vulkan/implicit_layer.d/nvidia_layers.json" for top in tops]
         if layers := driver.find(paths):
-            yield HostFile(layers, tuple(paths), FILE, WARN)
+            yield HostFile(layers, tuple(paths), FILE, DEGRADED)
     if "libnvidia-egl-gbm" in libraries and (allocator := libraries.get("libnvidia-allocator")):
-        yield HostFile(allocator.source, ("gbm/nvidia-drm_gbm.so",), LIBRARY, WARN)
+        yield HostFile(allocator.source, ("gbm/nvidia-drm_gbm.so",), LIBRARY, DEGRADED)
 
 
 def application_profile(minors: Iterable[int]) -> HostFile:
@@ -140,7 +141,7 @@ def application_profile(minors: Iterable[int]) -> HostFile:
     # The driver's own dialect of JSON takes a number in hexadecimal.
     profile = f'{{"name": "_container_", "settings": ["EGLVisibleDGPUDevices", {mask:#x}]}}'
     text = f'{{"profiles": [{profile}], "rules": [{{"pattern": [], "profile": "_container_"}}]}}\n'
-    return HostFile("", (_PROFILE,), FILE, WARN, text)
+    return HostFile("", (_PROFILE,), FILE, DEGRADED, text)
 
 
 def _services(driver: Driver, asked: frozenset[str]) -> Iterator[HostFile]:
@@ -152,10 +153,10 @@ def _services(driver: Driver, asked: frozenset[str]) -> Iterator[HostFile]:
         )
         sockets = (path for path in paths if driver.aside(host.stat, path) and not host.readlink(path))
         if source := next(sockets, ""):
-            yield HostFile(source, (f"/var/run/{name}",), SHARED, IGNORE)
+            yield HostFile(source, (f"/var/run/{name}",), SHARED, REMARK)
     found = driver.aside(host.stat, MPS_DIRECTORY) if "compute" in asked else None
     if found and stat.S_ISDIR(found[0]) and not host.readlink(MPS_DIRECTORY):
-        yield HostFile(MPS_DIRECTORY, (MPS_DIRECTORY,), SHARED, IGNORE)
+        yield HostFile(MPS_DIRECTORY, (MPS_DIRECTORY,), SHARED, REMARK)
 
 
 def _data(driver: Driver, wanted: list[str]) -> Iterator[HostFile]:
@@ -163,11 +164,11 @@ def _data(driver: Driver, wanted: list[str]) -> Iterator[HostFile]:
     if driver.version and (
         source := driver.find((f"{top}/{firmware}" for top in ("/lib", "")), (stat.S_IFDIR,))
     ):
-        yield HostFile(source, (f"/lib/{firmware}",), FILE, IGNORE)
+        yield HostFile(source, (f"/lib/{firmware}",), FILE, REMARK)
     if "graphics" in wanted and (source := driver.find(["/usr/share/nvidia/nvoptix.bin"])):
-        yield HostFile(source, ("/usr/share/nvidia/nvoptix.bin",), FILE, WARN)
+        yield HostFile(source, ("/usr/share/nvidia/nvoptix.bin",), FILE, DEGRADED)
     # Left as it is, the libraries would make nodes for the GPUs that the container does not get.
     params = f"{PROC}/params"
     if "ModifyDeviceFiles: 1" in (text := driver.aside(driver.host.read, params) or ""):
         text = text.replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0")
-        yield HostFile(params, (params,), REPLACEMENT, WARN, f"{text}\n")
+        yield HostFile(params, (params,), REPLACEMENT, DEGRADED, f"{text}\n")

@@ -2,15 +2,15 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from devhook.errors import Finding, cannot_read
+from devhook.errors import cannot_read
 from devhook.families.nvidia import WAKE_THE_DRIVER
 from devhook.families.nvidia.nodes import MAJOR, PROC, Nodes, fields
 from devhook.host import Host, pci
-from devhook.model import Json
-from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, UNREADABLE, unreadable
+from devhook.model import Json, narrowed
+from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, UNREADABLE, Finding, unreadable
 from devhook.model.device import Device, Node, device_label, outside_cgroup
 from devhook.model.selection import is_uuid
 
@@ -40,16 +40,12 @@ class Gpu(NamedTuple):
     serves_vgpus: bool = False
     number: int | None = None
     faults: tuple[Finding, ...] = ()
-    foreign: Finding | None = None
+    unavailable: Finding | None = None
     doubt: str = ""
     driver_link: str = ""
     # Known only from NVML.
     mig_mode: bool = False
     pci_id: str = ""
-
-    @property
-    def is_another_tasks(self) -> bool:
-        return any(node.of_another_task for node in self.nodes)
 
     def dead(self, cause: str) -> "Gpu":
         remedy = f"dmesg | grep -i nvrm; nvidia-smi --gpu-reset -i {self.bdf}"
@@ -67,7 +63,7 @@ class Gpu(NamedTuple):
 def read_gpus(nodes: Nodes) -> list[Gpu]:
     host = nodes.host
     gpus = [_read_gpu(nodes, bdf) for bdf in sorted(host.entries(f"{PROC}/gpus"), key=pci.bus_order)]
-    for number, place in enumerate([place for place, gpu in enumerate(gpus) if not gpu.foreign]):
+    for number, place in enumerate([place for place, gpu in enumerate(gpus) if not gpu.unavailable]):
         if gpus[place].doubt and not gpus[place].nodes and _may_be_another_jobs(host, gpus):
             break  # Whether it counts is not known, and so neither are the indices after it.
         gpus[place] = gpus[place]._replace(number=number)
@@ -84,14 +80,14 @@ def _read_gpu(nodes: Nodes, bdf: str) -> Gpu:
         if (minor := said.get("Device Minor", "")).isdecimal():
             witness = information, f"Device Minor: {minor}"
             node = nodes.made(f"/dev/nvidia{minor}", f"{MAJOR}:{minor}", "-c", minor, witness=witness)
-            foreign = outside_cgroup(device_label(node.name, bdf), node)
-            gpu = gpu._replace(name=node.name, nodes=(node,), foreign=foreign)
+            unavailable = outside_cgroup(device_label(node.name, bdf), node)
+            gpu = gpu._replace(name=node.name, nodes=(node,), unavailable=unavailable)
         else:
             gpu = gpu.dead("the driver gives it no minor")
         label = device_label(gpu.name, bdf)
         if "Yes" in (said.get("GPU Excluded"), said.get("Blacklisted")):
             gpu = gpu._replace(
-                foreign=UNAVAILABLE.finding(label, "the driver excludes it", "see NVreg_ExcludedGpus")
+                unavailable=UNAVAILABLE.finding(label, "the driver excludes it", "see NVreg_ExcludedGpus")
             )
         path = host.follow(f"{pci.DEVICES}/{bdf}")
         gpu = gpu._replace(path=path, instances=_read_instances(nodes, minor) if gpu.nodes else ())
@@ -132,7 +128,7 @@ def _may_be_another_jobs(host: Host, gpus: list[Gpu]) -> bool:
 def identified(gpu: Gpu, answers: Sequence[Json]) -> Gpu:
     """With what NVML knows: UUIDs, its own indices, and by its silence which GPUs are dead."""
     answer = next((answer for answer in answers if answer["bdf"] == gpu.bdf), None)
-    if gpu.foreign:
+    if gpu.unavailable:
         return gpu
     if answer is None:
         return gpu._replace(number=None).dead("NVML does not list it")
@@ -152,9 +148,21 @@ def as_devices(gpus: Sequence[Gpu]) -> list[Device]:
     devices = []
     for gpu in gpus:
         keys = tuple(dict.fromkeys(filter(None, (gpu.name, gpu.bdf, gpu.uuid.lower()))))
-        state = gpu.faults, gpu.foreign, gpu.doubt, gpu.driver_link
+        state = gpu.faults, gpu.unavailable, gpu.doubt, gpu.driver_link
         devices.append(
-            Device("gpu", gpu.name, gpu.bdf, gpu.path, keys, gpu.nodes, gpu.number, *state, facts=gpu)
+            Device(
+                "gpu",
+                gpu.name,
+                gpu.bdf,
+                gpu.path,
+                keys,
+                gpu.nodes,
+                gpu.number,
+                *state,
+                (),
+                gpu,
+                gpu.serves_vgpus,
+            )
         )
         devices += [_mig_device(gpu, instance, keys) for instance in gpu.instances]
     return devices
@@ -167,7 +175,7 @@ def _mig_device(gpu: Gpu, instance: Instance, parents_keys: tuple[str, ...]) -> 
         keys.append(f"mig-{gpu.uuid.lower()}/{instance.gi}/{instance.ci}")
     if instance.uuid:
         keys += [instance.uuid.lower(), f"{gpu.number}:{instance.number}"]
-    foreign = outside_cgroup(device_label(name, gpu.bdf), instance.nodes[0]) or gpu.foreign
+    unavailable = outside_cgroup(device_label(name, gpu.bdf), instance.nodes[0]) or gpu.unavailable
     nodes = instance.nodes + gpu.nodes
     return Device(
         "mig",
@@ -178,9 +186,10 @@ def _mig_device(gpu: Gpu, instance: Instance, parents_keys: tuple[str, ...]) -> 
         nodes,
         None,
         gpu.faults,
-        foreign,
+        unavailable,
         part_of=parents_keys,
         facts=gpu,
+        by_name_only=True,
     )
 
 
@@ -188,8 +197,17 @@ def instance_name(gpu: Gpu, instance: Instance) -> str:
     return f"{gpu.name}/gi{instance.gi}/ci{instance.ci}"
 
 
+def gpu_of(device: Device) -> Gpu:
+    return narrowed(device.facts, Gpu)
+
+
+def gpus_of(devices: Iterable[Device]) -> list[Gpu]:
+    """Returns the GPU of each device but the idle functions, which have none."""
+    return [device.facts for device in devices if isinstance(device.facts, Gpu)]
+
+
 def uuid_of(device: Device) -> str:
-    gpu: Gpu = device.facts
+    gpu = gpu_of(device)
     instances = (instance for instance in gpu.instances if instance_name(gpu, instance) == device.name)
     return next((instance.uuid for instance in instances), gpu.uuid)
 
@@ -205,6 +223,6 @@ def read_idle(host: Host, gpus: Sequence[Gpu]) -> list[Device]:
                 fault = BROKEN_DEVICE.finding(
                     function.bdf, "the driver does not list it", "dmesg | grep -i nvrm"
                 )
-                device = device._replace(foreign=None, faults=(fault,))
+                device = device._replace(unavailable=None, faults=(fault,))
             idle.append(device)
     return idle

@@ -22,8 +22,6 @@ _FABRIC_SECONDS = 6
 
 def ask(library: str, question: Callable[[Any], list[Json]], time_limit: float = TIME_LIMIT) -> Json:
     """{"gpus": the answer}, or {"error": why there is none}."""
-    if not library:
-        return {"error": "the driver's libnvidia-ml is not installed"}
     import pynvml
 
     def session() -> Json:

@@ -1,13 +1,14 @@
 """GPU metrics, and each container's estimated share of a GPU's power, which NVML measures only as a whole."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from devhook.families.nvidia.choice import whole_gpus
+from devhook.families.nvidia.gpus import gpu_of
+from devhook.families.nvidia.scan import host_of
 from devhook.families.reports import Meter, Sample
 from devhook.model import Json
-from devhook.model.grant import METRICS, Grant
+from devhook.model.caller import METRICS
+from devhook.model.grant import Observation
 from devhook.model.holder import Holder
 
 Owner = TypeVar("Owner", bound=Hashable)
@@ -23,8 +24,7 @@ GAUGES = {
 }
 
 
-@dataclass(frozen=True)
-class Split(Generic[Owner]):
+class Split(NamedTuple, Generic[Owner]):
     idle: float
     shares: dict[Owner, float]
     unattributed: float
@@ -38,11 +38,11 @@ def split_power(watts: float, idle: float, use: Mapping[Owner, float], others_us
     return Split(idle, shares, (watts - idle) * (others_use / total if total else 1))
 
 
-def samples(grant: Grant, meter: Meter) -> Iterator[Sample]:
-    gpus = whole_gpus(grant.scan)
-    answer = grant.scan.facts.nvml if gpus and grant.terms.purpose == METRICS else {}
+def samples(seen: Observation, meter: Meter) -> Iterator[Sample]:
+    gpus = [device for device in seen.scan.devices if device.kind == "gpu"]
+    answer = host_of(seen.scan).nvml if gpus and seen.terms.purpose == METRICS else {}
     by_bdf = {reading["bdf"]: reading for reading in answer.get("gpus", ())}
-    for bdf in by_bdf.keys() & {gpu.bdf for gpu in gpus if gpu.facts.serves_vgpus}:
+    for bdf in by_bdf.keys() & {gpu.bdf for gpu in gpus if gpu_of(gpu).serves_vgpus}:
         # A guest's work is no process on the host, so a busy GPU would look idle.
         by_bdf[bdf] = {**by_bdf[bdf], "memory": None, "use": None, "no_samples": "vgpu"}
     unused = (r for r in by_bdf.values() if r["milliwatts"] and r["memory"] == {} and not r["use"])
@@ -50,7 +50,7 @@ def samples(grant: Grant, meter: Meter) -> Iterator[Sample]:
     for gpu in gpus:
         labels = {
             "gpu": "" if gpu.index is None else str(gpu.index),
-            "UUID": gpu.facts.uuid,
+            "UUID": gpu_of(gpu).uuid,
             "device": gpu.name,
         }
         if reading := by_bdf.get(gpu.bdf):

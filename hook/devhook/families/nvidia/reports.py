@@ -5,16 +5,15 @@ import re
 
 from devhook.errors import BadInput
 from devhook.families.nvidia import VARIABLE, health, power, toolkit
-from devhook.families.nvidia.gpus import uuid_of
+from devhook.families.nvidia.gpus import gpu_of, uuid_of
 from devhook.families.nvidia.nodes import PROC
-from devhook.families.nvidia.request import CAPABILITIES_VARIABLE, IMEX_VARIABLE, OFF
+from devhook.families.nvidia.request import CAPABILITIES_VARIABLE, IMEX_VARIABLE
 from devhook.families.nvidia.support import SWITCHES
 from devhook.families.reports import Reports, Table, numbered_nodes
 from devhook.formats.schema import COUNT, FLAG, TEXT, array, nullable, record, whole
 from devhook.host import Host
 from devhook.model import Json
 from devhook.model.device import Device
-from devhook.model.grant import Terms
 
 _GPU_FIELDS = ("Model", "GPU UUID", "Device Minor", "GPU Excluded", "Blacklisted")
 _DRIVER_FILES = ("nvidia", "libnv", "libcuda", "libvdpau_nvidia", "libGLX_nvidia", "libEGL_nvidia", "libGLES")
@@ -27,16 +26,11 @@ _GPU = {
 }
 
 
-def _describe(device: Device, details: None) -> Json:
+def _describe(host: Host, device: Device, details: object) -> Json:
     if not device.facts:
         return {}
-    parent = {"parent": device.facts.name} if device.kind == "mig" else {}
-    return {"uuid": uuid_of(device) or None, "model": device.facts.model, **parent}
-
-
-def _check_settings(host: Host, terms: Terms) -> None:
-    if terms.settings["mode"] == "inject" or (terms.settings["mode"] != OFF and host.entries(f"{PROC}/gpus")):
-        toolkit.read_limits(host)
+    parent = {"parent": gpu_of(device).name} if device.kind == "mig" else {}
+    return {"uuid": uuid_of(device) or None, "model": gpu_of(device).model, **parent}
 
 
 def _snapshot_env(host: Host) -> dict[str, str]:
@@ -80,25 +74,14 @@ def _keeps_entry(host: Host, directory: str, name: str) -> bool:
     return directory.endswith(("-linux-gnu/nvidia", "/usr/lib/nvidia")) or name.startswith(_DRIVER_FILES)
 
 
+_COLUMNS = {"GPU": "index", "NAME": "name", "BDF": "bdf", "MODEL": "model", "UUID": "uuid"}
+
 REPORTS = Reports(
+    tables=(Table(("gpu", "mig"), _COLUMNS, lambda row: row.get("model", "")),),
+    read_shown=lambda host: numbered_nodes(host, "/dev/nvidia"),
     describe=_describe,
     fields={"uuid": nullable(TEXT), "model": TEXT, "parent": TEXT},
-    tables=(
-        Table(
-            ("gpu", "mig"), {"GPU": "index", "NAME": "name", "BDF": "bdf", "MODEL": "model", "UUID": "uuid"}
-        ),
-    ),
-    in_tree=lambda row: [row.get("model", "")],
-    read_surroundings=health.read_surroundings,
-    host_checks=(
-        health.expectations,
-        health.gpus_answer,
-        health.gpu_fabric,
-        health.gpudirect,
-        health.narrow_links,
-    ),
-    check_settings=_check_settings,
-    read_shown=lambda host: numbered_nodes(host, "/dev/nvidia", "/dev/nvidiactl"),
+    examine=health.examine,
     gauges=power.GAUGES,
     samples=power.samples,
     snapshot_env=_snapshot_env,

@@ -5,11 +5,15 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from devhook.errors import NOTE, Finding, shorten
+from devhook.errors import shorten
 from devhook.families.nvidia import CUDA_VERSION
-from devhook.families.nvidia.compat import Compat, is_for_consumers
+from devhook.families.nvidia.compat import Compat, is_for_consumers, read_compat, with_compat
+from devhook.families.nvidia.gpus import gpus_of
+from devhook.families.nvidia.scan import host_of
 from devhook.families.nvidia.versions import Version, architecture_of, brands_of, cuda_of, parse_version
-from devhook.model.grant import Grant, Terms
+from devhook.linux.image import Image
+from devhook.model.checks import REMARK, Finding
+from devhook.model.grant import Edits, Observation, Terms
 
 _COMPARISONS = {
     "=": operator.eq,
@@ -57,8 +61,7 @@ def _term_holds(term: str, platform: Platform) -> bool:
 
 def _requirements(terms: Terms) -> dict[str, str]:
     env, switch = terms.env, terms.env.get("NVIDIA_DISABLE_REQUIRE", "")
-    # enroot's own hook takes any value for true.
-    if switch.lower() in ("1", "t", "true") or (switch and terms.target.under_enroot):
+    if switch.lower() in ("1", "t", "true"):
         return {}
     names = (
         name
@@ -79,21 +82,25 @@ def _without_compat_choices(requirement: str) -> str:
     return " ".join([first, *(each for each in others if not re.fullmatch(_COMPAT_CHOICE, each.lower()))])
 
 
-def cuda_version(grant: Grant) -> Iterator[Finding]:
-    gpus = [device.facts for device in grant.held if device.facts]
-    if not gpus or (grant.image is None and not grant.terms.target.image_is_complete):
-        return
-    compat: Compat = grant.image or Compat()
-    driver = parse_version(grant.scan.facts.driver_version)
+def fit_image(image: "Image | None", seen: Observation) -> Edits:
+    compat = read_compat(image, seen) if image else None
+    is_judged = compat is not None or seen.terms.spec.image_is_complete
+    files = with_compat(seen.grant.edits.files, compat or Compat())
+    return Edits(files=files, findings=tuple(_cuda_version(seen, compat)) if is_judged else ())
+
+
+def _cuda_version(seen: Observation, found: Compat | None) -> Iterator[Finding]:
+    gpus, compat, version = gpus_of(seen.held), found or Compat(), host_of(seen.scan).driver_version
+    driver = parse_version(version)
     cuda = compat.cuda if compat.files else cuda_of(driver)
     platforms = [Platform(cuda, driver, architecture_of(gpu.pci_id), brands_of(gpu.model)[0]) for gpu in gpus]
-    for variable, requirement in _requirements(grant.terms).items():
-        if grant.image is not None and not compat.files:
+    for variable, requirement in _requirements(seen.terms).items():
+        if found is not None and not compat.files:
             requirement = _without_compat_choices(requirement)
         if not (unmet := [platform for platform in platforms if not holds(requirement, platform)]):
             continue
         drivers_cuda = _written(cuda_of(driver)) or "of a version not known"
-        has = f"driver {grant.scan.facts.driver_version} has CUDA {drivers_cuda}"
+        has = f"driver {version} has CUDA {drivers_cuda}"
         if compat.files:
             has += f", or {_written(cuda)} with the image's compat libraries"
         elif compat.why_not:
@@ -103,8 +110,8 @@ def cuda_version(grant: Grant) -> Iterator[Finding]:
         text = f"{needs}, but on this {model}, {has}"
         same_major = (cuda[0], 999) if cuda and cuda[0] >= _FIRST_WITH_MINOR_COMPATIBILITY else cuda
         if all(holds(requirement, platform._replace(cuda=same_major)) for platform in unmet):
-            yield CUDA_VERSION.finding(
-                variable, f"{text}, which works for all but new features and PTX", level=NOTE
+            yield CUDA_VERSION.meaning(REMARK).finding(
+                variable, f"{text}, which works for all but new features and PTX"
             )
         elif any(holds(requirement, platform._replace(cuda=(), driver=())) for platform in unmet):
             yield CUDA_VERSION.finding(variable, text, _ways_out(compat, model))

@@ -62,8 +62,8 @@ def _idle(function: pci.Function, module: str) -> Device:
         fault = BROKEN_DEVICE.finding(
             function.bdf, "it has no RDMA device", f"{load}; dmesg | grep {function.bdf}"
         )
-        return device._replace(foreign=None, faults=(fault,))
+        return device._replace(unavailable=None, faults=(fault,))
     text = "it has no RDMA device: RDMA is off, or it is the second function of a bond"
     return device._replace(
-        foreign=UNAVAILABLE.finding(function.bdf, text, f"select the bond's RDMA device, or {load}")
+        unavailable=UNAVAILABLE.finding(function.bdf, text, f"select the bond's RDMA device, or {load}")
     )

@@ -2,36 +2,36 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from devhook.errors import Finding
-from devhook.families.rdma import NODES, RDMA, RDMA_SET_UP, RDMA_VARIABLE
+from devhook.families.rdma import NODES, RDMA_SET_UP, RDMA_VARIABLE
 from devhook.families.rdma.adapter import (
     CLASS,
-    SELF_ADDRESSING_DRIVERS,
     VERBS,
-    Adapter,
     adapter_of,
+    host_of,
 )
-from devhook.families.rdma.checks import too_few_ports
-from devhook.families.rdma.choice import missing_adapters, needs
-from devhook.families.rdma.links import Link
-from devhook.families.rdma.scan import NVLINK_MARK, connection_manager
+from devhook.families.rdma.choice import needs
+from devhook.families.rdma.scan import NVLINK_MARK
 from devhook.families.rdma.sysfs import parent_of
-from devhook.families.reports import Meter, Reports, Sample, Shown, Table, narrow_link, numbered_nodes
+from devhook.families.reports import Columns, Meter, Reports, Sample, Shown, Table, numbered_nodes
 from devhook.formats.schema import COUNT, FLAG, TEXT, array, nullable, whole
 from devhook.host import Host, pci
 from devhook.host.nodes import read_node
-from devhook.host.topology import read_topology
 from devhook.model import Json
+from devhook.model.checks import Finding
 from devhook.model.device import Device
-from devhook.model.grant import Grant, Peers, Terms
+from devhook.model.grant import Observation, Peers
+from devhook.model.network import Link
 
 
-def _describe(device: Device, link: Link | None) -> Json:
-    if link is None:
+def _describe(host: Host, device: Device, link: object) -> Json:
+    if not isinstance(link, Link):
         return {}
-    adapter: Adapter = device.facts
+    adapter, firmware = adapter_of(device), ""
+    with suppress(OSError):
+        firmware = host.read(f"{adapter.entries[0]}/fw_ver")
     ports = [
         {"port": int(p.number), "state": p.state, "link_layer": p.link_layer, "gbps": p.gbps or None}
         for p in link.ports
@@ -41,8 +41,8 @@ def _describe(device: Device, link: Link | None) -> Json:
         "driver": adapter.driver,
         "netdevs": list(adapter.netdevs),
         "ports": ports,
-        "firmware": link.firmware or None,
-        "manages_nvlink": adapter.manages_nvlink,
+        "firmware": firmware or None,
+        "manages_nvlink": device.by_name_only,
     }
 
 
@@ -55,39 +55,28 @@ def _rates(row: Json) -> str:
     return " ".join(f"{port['gbps']:g}" if port["gbps"] else "-" for port in row.get("ports", ()))
 
 
-def _expectations(grant: Grant, peers: Peers) -> Iterator[Finding]:
-    for variable in RDMA.variables:
-        yield from missing_adapters(grant.scan, grant.terms, variable)
-    yield from too_few_ports(grant.scan, grant.terms)
-
-
-def _set_up(grant: Grant, peers: Peers) -> Iterator[Finding]:
-    scan, terms = grant.scan, grant.terms
-    needed = [pair for device in grant.held for pair in needs(device, scan, terms).nodes]
-    for subject, node in (*needed, *((RDMA.every_device, node) for node in scan.shared if grant.details)):
+def _examine(host: Host, seen: Observation, peers: Peers) -> Iterator[Finding]:
+    scan, terms = seen.scan, seen.terms
+    for subject, node in needs(seen.held, scan, terms).nodes:
         if not (node.fault or node.optional or node.mode & 0o066):
             text = f"{node.path} has mode {node.mode:04o}, so only its owner's containers can start"
             yield RDMA_SET_UP.finding(subject, text, "install rdma-core's udev rules")
-    infiniband = any(
-        port.link_layer == "InfiniBand" for link in grant.details.values() for port in link.ports
-    )
-    if infiniband and not scan.facts.mad_entries and terms.settings["umad"] != "never":
-        yield RDMA_SET_UP.finding(
-            "ib_umad", "the module is not loaded, so there are no umad nodes", "modprobe ib_umad"
-        )
-    for module in scan.facts.unloaded_modules:
-        yield RDMA_SET_UP.finding(module, "the module is not loaded, so RDMA is off", f"modprobe {module}")
+    infiniband = any(port.link_layer == "InfiniBand" for _, link in seen.links for port in link.ports)
+    if infiniband and not host_of(scan).mad_entries and terms.settings["umad"] != "never":
+        text = "the module is not loaded, so there are no umad nodes"
+        yield RDMA_SET_UP.finding("ib_umad", text, "modprobe ib_umad")
+    idle = {adapter_of(each).driver for each in scan.idle} - {
+        adapter_of(each).driver for each in scan.devices
+    }
+    for module in sorted(f"{driver[:4]}_ib" for driver in idle if driver.startswith("mlx")):
+        if not host.stat(f"/sys/module/{module}"):
+            yield RDMA_SET_UP.finding(
+                module, "the module is not loaded, so RDMA is off", f"modprobe {module}"
+            )
+    if file := str(terms.settings["topology_file"]):
+        from devhook.host.topology import read_topology
 
-
-def _narrow_links(grant: Grant, peers: Peers) -> Iterator[Finding]:
-    for device in grant.held:
-        if (link := grant.details.get(device.name)) and not adapter_of(device).manages_nvlink:
-            yield from narrow_link(device, link.lanes)
-
-
-def _check_settings(host: Host, terms: Terms) -> None:
-    if terms.settings["topology_file"]:
-        read_topology(host, terms.settings["topology_file"])
+        read_topology(host, file)
 
 
 def _read_shown(host: Host) -> Iterator[Shown]:
@@ -104,22 +93,20 @@ def _read_shown(host: Host) -> Iterator[Shown]:
         )
         for entry in entries
     }
-    manager = connection_manager(host)
     for name, place in places.items():
         parent = parent_of(host.follow(f"{CLASS}/{name}"))
         if name not in verbs and pci.owner(parent)[0] and host.entries(f"{parent}/infiniband_verbs"):
             continue  # An SMI device, which is a part of the adapter beside it.
-        self_addressing = bool(parent) and host.link_name(f"{parent}/driver") in SELF_ADDRESSING_DRIVERS
-        yield Shown(name, verbs.get(name), () if self_addressing else (manager,), place)
+        yield Shown(name, verbs.get(name), place)
     accounted = {node.path for name, node in verbs.items() if name in listed}
     for shown in numbered_nodes(host, f"{NODES}/uverbs"):
         if shown.name not in accounted:
             yield shown._replace(missing_from=CLASS)
 
 
-def _samples(grant: Grant, meter: Meter) -> Iterator[Sample]:
-    for device in grant.scan.devices:
-        for port in grant.details.get(device.name, Link()).ports:
+def _samples(seen: Observation, meter: Meter) -> Iterator[Sample]:
+    for device, link in seen._replace(held=seen.scan.devices).links:
+        for port in link.ports:
             yield (
                 "rdma_port_active",
                 {"device": device.name, "bdf": device.bdf, "port": port.number},
@@ -140,18 +127,26 @@ def _scrub(host: Host, path: str, text: str) -> str:
     return text
 
 
-def _tuning(grant: Grant) -> dict[str, str]:
+def _tuning(held: Sequence[Device]) -> dict[str, str]:
     """Without the leading =, mlx5_1 would stand for mlx5_10 too."""
-    names = [device.name for device in grant.held if not adapter_of(device).elsewhere]
+    names = [device.name for device in held if not adapter_of(device).elsewhere]
     return {"NCCL_IB_HCA": f"={','.join(names)}"} if names else {}
 
 
-def _has_expected_rate(link: Link | None, terms: Terms) -> bool:
-    return link is not None and any(port.gbps >= terms.expect["link_gbps"] for port in link.ports)
-
+_COLUMNS: Columns = {
+    "MELLANOX": "mellanox_index",
+    "RDMA": "index",
+    "NAME": "name",
+    "BDF": "bdf",
+    "NETDEVS": "netdevs",
+    "PORTS": _states,
+    "GB/S": _rates,
+    "FIRMWARE": "firmware",
+}
 
 REPORTS = Reports(
-    has_expected_rate=_has_expected_rate,
+    tables=(Table(("rdma",), _COLUMNS, _states),),
+    read_shown=_read_shown,
     describe=_describe,
     fields={
         "mellanox_index": nullable(COUNT),
@@ -161,25 +156,7 @@ REPORTS = Reports(
         "firmware": nullable(TEXT),
         "manages_nvlink": FLAG,
     },
-    tables=(
-        Table(
-            ("rdma",),
-            {
-                "MELLANOX": "mellanox_index",
-                "RDMA": "index",
-                "NAME": "name",
-                "BDF": "bdf",
-                "NETDEVS": "netdevs",
-                "PORTS": _states,
-                "GB/S": _rates,
-                "FIRMWARE": "firmware",
-            },
-        ),
-    ),
-    in_tree=lambda row: [_states(row)],
-    host_checks=(_expectations, _set_up, _narrow_links),
-    check_settings=_check_settings,
-    read_shown=_read_shown,
+    examine=_examine,
     gauges={"rdma_port_active": "1 if the port is active."},
     samples=_samples,
     tuning=_tuning,

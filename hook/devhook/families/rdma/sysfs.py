@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Container
 
-from devhook.errors import Finding, cannot_read
+from devhook.errors import cannot_read
 from devhook.families.rdma import NODES
 from devhook.families.rdma.adapter import (
     CLASS,
@@ -16,7 +16,7 @@ from devhook.families.rdma.adapter import (
 )
 from devhook.host import Host, pci
 from devhook.host.nodes import sysfs_node, udev_remedy
-from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, in_flux, unreadable
+from devhook.model.checks import BROKEN_DEVICE, UNAVAILABLE, Finding, in_flux, unreadable
 from devhook.model.device import Device, Node, device_label, outside_cgroup
 from devhook.model.selection import Key
 
@@ -88,7 +88,7 @@ def read_adapters(
     _merge_sub_devices(drafts)
     ordered = sorted(drafts.values(), key=_Draft.order)
     counted = [draft for draft in ordered if draft.verbs]
-    # enroot's order is that of a glob over /sys/bus/pci/drivers/mlx?_core.
+    # The variable's indices have always been those of a glob over /sys/bus/pci/drivers/mlx?_core.
     mellanox = sorted(
         (d for d in counted if d.driver in MELLANOX_DRIVERS), key=lambda d: (d.scalable, d.driver)
     )
@@ -136,12 +136,12 @@ def _device(
     draft: _Draft, nodes: tuple[Node, ...], index: int | None, mellanox_index: int | None, elsewhere: bool
 ) -> Device:
     name, faults = draft.name, draft.faults
-    foreign = outside_cgroup(draft.label, nodes[0]) if draft.verbs and nodes else None
+    unavailable = outside_cgroup(draft.label, nodes[0]) if draft.verbs and nodes else None
     if not draft.verbs:
         faults.append(BROKEN_DEVICE.finding(draft.label, "it has no verbs node", "modprobe ib_uverbs"))
     if elsewhere:
         remedy = f"select another, or move it: rdma dev set {name} netns NAMESPACE"
-        foreign = UNAVAILABLE.finding(draft.label, "it is in another network namespace", remedy)
+        unavailable = UNAVAILABLE.finding(draft.label, "it is in another network namespace", remedy)
     adapter = Adapter(
         draft.driver,
         draft.driver in MELLANOX_DRIVERS,
@@ -162,7 +162,7 @@ def _device(
         nodes=nodes,
         index=index,
         faults=tuple(faults),
-        foreign=foreign,
+        unavailable=unavailable,
         doubt=draft.doubt,
         driver_link=f"{draft.function}/driver" if draft.bdf else "",
         facts=adapter,

@@ -20,12 +20,7 @@ def _steps() -> Steps:
     from devhook.families.vfio import choice, scan
 
     return Steps(
-        read=scan.read,
-        choose=choice.choose,
-        withholds=choice.withholds,
-        shared_needs=choice.shared_needs,
-        covers=choice.covers,
-        read_details=scan.read_types,
+        scan.read, choice.needs, refine=choice.refine, withholds=choice.withholds, covers=choice.covers
     )
 
 
@@ -41,13 +36,9 @@ VFIO = Family(
     variables=(VARIABLE,),
     kinds={"mdev": "vGPU", "vgpu": "vGPU", PASSTHROUGH: "VFIO"},
     node_prefixes=(NODES,),
-    numbered_nodes={f"{NODES}/": "/sys/class/vfio", f"{NODES}/devices/vfio": "/sys/class/vfio-dev"},
     steps=_steps,
     reports=_reports,
     role=GUEST_DEVICE,
     settings={"mdev": Setting(True), "passthrough": Setting(False)},
-    takes_all=False,
-    pins_memory=True,
     node_directory=NODES,
-    cdi_variable=VARIABLE,
 )

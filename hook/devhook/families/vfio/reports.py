@@ -1,28 +1,59 @@
 """VFIO devices in `list`, `check` and `snapshot`."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from devhook.families.reports import Reports, Table, numbered_nodes
+from devhook.families.reports import Columns, Reports, Table, numbered_nodes
 from devhook.families.vfio import NODES, PASSTHROUGH
-from devhook.families.vfio.scan import MDEVS, VgpuType
+from devhook.families.vfio.scan import MDEVS, NVIDIA_VENDOR, member_of
 from devhook.formats.schema import COUNT, TEXT, nullable
+from devhook.host import Host, pci
 from devhook.model import Json
 from devhook.model.device import Device
 
 
-def _describe(device: Device, kind: VgpuType | None) -> Json:
-    group = {"group": int(device.facts.group) if device.facts.group.isdecimal() else None}
+def _describe(host: Host, device: Device, details: object) -> Json:
+    member = member_of(device)
+    group = {"group": int(member.group) if member.group.isdecimal() else None}
     if device.kind == PASSTHROUGH:
         return group
-    kind = kind or VgpuType("", "", None, False)
-    resource = variable = None
+    type_id, type_name, vendor = "", "", ""
+    free = resource = variable = None
+    with suppress(OSError):
+        type_id, type_name, free = (
+            _mdev_type(host, device) if device.kind == "mdev" else _vgpu_type(host, device)
+        )
+        vendor = host.read(f"{member.function}/vendor") if device.bdf else ""
     # KubeVirt falls back to an mdev's type id. A full GPU's functions do not tell their type's name.
-    if kind.is_nvidia and (name := kind.name or (kind.id if device.kind == "mdev" else "")):
+    if vendor == NVIDIA_VENDOR and (name := type_name or (type_id if device.kind == "mdev" else "")):
         resource = "nvidia.com/" + "_".join(name.split())
         prefix = "MDEV_PCI_RESOURCE_" if device.kind == "mdev" else "PCI_RESOURCE_"
         variable = prefix + resource.upper().replace("/", "_").replace(".", "_")
-    described = {"type_id": kind.id, "type_name": kind.name, "parent": device.facts.parent, "free": kind.free}
+    described = {"type_id": type_id, "type_name": type_name, "parent": member.parent, "free": free}
     return {**described, **group, "kubevirt_resource": resource, "kubevirt_variable": variable}
+
+
+def _mdev_type(host: Host, device: Device) -> tuple[str, str, int | None]:
+    directory = host.follow(f"{device.path}/mdev_type")
+    free = host.read(f"{directory}/available_instances")
+    return (
+        directory.rpartition("/")[2],
+        host.read(f"{directory}/name"),
+        int(free) if free.isdecimal() else None,
+    )
+
+
+def _vgpu_type(host: Host, device: Device) -> tuple[str, str, int | None]:
+    """A function that has a type lists no others, so its name comes from those still free."""
+    type_id, names = host.read(f"{device.path}/nvidia/current_vgpu_type"), []
+    physical = f"{pci.DEVICES}/{member_of(device).parent}"
+    for entry in host.entries(physical):
+        if entry.startswith("virtfn"):
+            rows = host.read(f"{physical}/{entry}/nvidia/creatable_vgpu_types").splitlines()
+            names += [
+                row.partition(":")[2].strip() for row in rows if row.partition(":")[0].strip() == type_id
+            ]
+    return type_id, names[0] if names else "", len(names)
 
 
 def _free(row: Json) -> object:
@@ -42,29 +73,26 @@ def _kubevirt(rows: list[Json]) -> Iterator[str | list[Sequence[str]]]:
             )
 
 
+_COLUMNS: Columns = {
+    "VGPU": "name",
+    "TYPE": "type_id",
+    "TYPE NAME": "type_name",
+    "PARENT": "parent",
+    "GROUP": "group",
+    "FREE": _free,
+}
+
 REPORTS = Reports(
+    tables=(
+        Table(("mdev", "vgpu"), _COLUMNS, lambda row: row["type_name"], _kubevirt),
+        Table((PASSTHROUGH,), {"VFIO": "name", "GROUP": "group"}),
+    ),
+    read_shown=lambda host: numbered_nodes(host, f"{NODES}/"),
     describe=_describe,
     fields={
         **dict.fromkeys(("parent", "type_id", "type_name"), TEXT),
         **dict.fromkeys(("kubevirt_resource", "kubevirt_variable"), nullable(TEXT)),
         **dict.fromkeys(("group", "free"), nullable(COUNT)),
     },
-    tables=(
-        Table(
-            ("mdev", "vgpu"),
-            {
-                "VGPU": "name",
-                "TYPE": "type_id",
-                "TYPE NAME": "type_name",
-                "PARENT": "parent",
-                "GROUP": "group",
-                "FREE": _free,
-            },
-        ),
-        Table((PASSTHROUGH,), {"VFIO": "name", "GROUP": "group"}),
-    ),
-    in_tree=lambda row: [row.get("type_name", "")],
-    postscript=_kubevirt,
-    read_shown=lambda host: numbered_nodes(host, f"{NODES}/", f"{NODES}/vfio"),
     plain_uuids=lambda host: host.entries(MDEVS),
 )

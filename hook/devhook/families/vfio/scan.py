@@ -1,20 +1,20 @@
 """Read the host's VFIO devices."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
-from devhook.errors import Finding
 from devhook.families import covers
 from devhook.families.vfio import NODES, PASSTHROUGH
 from devhook.host import Host, pci
 from devhook.host.nodes import misc_node, sysfs_node, udev_remedy
-from devhook.model.checks import BROKEN_DEVICE, unreadable
+from devhook.model import narrowed
+from devhook.model.caller import DEVHOOK
+from devhook.model.checks import BROKEN_DEVICE, Finding, unreadable
 from devhook.model.device import Device, Node, device_label, outside_cgroup
-from devhook.model.grant import ACCELERATOR, Grant, Scan, Terms
+from devhook.model.grant import ACCELERATOR, Scan, Terms
 from devhook.model.selection import normal_bdf
 
 MDEVS, _DRIVERS = "/sys/bus/mdev/devices", "/sys/bus/pci/drivers"
-_NVIDIA_VENDOR = "0x10de"
+NVIDIA_VENDOR = "0x10de"
 # Drivers that do no DMA of their own, and so may share a group with VFIO.
 _HARMLESS_DRIVERS = ("", "pci-stub", "pcieport")
 
@@ -28,11 +28,8 @@ class Member(NamedTuple):
     siblings: tuple[str, ...]
 
 
-class VgpuType(NamedTuple):
-    id: str
-    name: str
-    free: int | None
-    is_nvidia: bool
+def member_of(device: Device) -> Member:
+    return narrowed(device.facts, Member)
 
 
 def read(host: Host, terms: Terms) -> Scan:
@@ -48,14 +45,16 @@ def read(host: Host, terms: Terms) -> Scan:
     if any(len(device.nodes) > 1 for device in devices):
         shared += _if_present(misc_node(host, "/dev/iommu", "iommufd"))
     extras: covers.Extras = {}
-    if terms.may_inject and covers.is_shared(NODES, terms):
+    if terms.stance.giver == DEVHOOK and covers.is_shared(NODES, terms):
         extras = covers.read_extras(host, NODES, {n.path for d in devices for n in (*d.nodes, *shared)})
     # Policy may deny the GPU that a vGPU is on, by a name that only the GPU's own family knows.
     on_gpus = terms.deny and any(
-        device.kind != PASSTHROUGH and device.bdf and pci.may_be_made_by(host, device.bdf, _NVIDIA_VENDOR)
+        device.kind != PASSTHROUGH and device.bdf and pci.may_be_made_by(host, device.bdf, NVIDIA_VENDOR)
         for device in devices
     )
-    return Scan(tuple(devices), shared=tuple(shared), facts=extras, needs=(ACCELERATOR,) if on_gpus else ())
+    numbered = {f"{NODES}/": "/sys/class/vfio", f"{NODES}/devices/vfio": "/sys/class/vfio-dev"}
+    needs = (ACCELERATOR,) if on_gpus else ()
+    return Scan(tuple(devices), shared=tuple(shared), facts=extras, numbered=numbered, needs=needs)
 
 
 def _vgpu(host: Host, bdf: str, path: str) -> list[Device]:
@@ -100,9 +99,10 @@ def _device(host: Host, kind: str, name: str, path: str) -> Device:
         keys=tuple(dict.fromkeys(filter(None, (name, bdf, physical)))),
         nodes=tuple(nodes),
         faults=tuple(faults),
-        foreign=outside_cgroup(label, nodes[0]) if nodes else None,
+        unavailable=outside_cgroup(label, nodes[0]) if nodes else None,
         driver_link="" if kind == "mdev" else f"{path}/driver",
         facts=Member(function, parent, group, tuple(siblings)),
+        by_name_only=True,
     )
 
 
@@ -126,38 +126,3 @@ def _unviable(label: str, group: str, drivers: dict[str, str]) -> list[Finding]:
 def _if_present(node: Node) -> list[Node]:
     """iommufd is a second way to the same device, which sysfs may list on kernels that lack it."""
     return [node._replace(optional=True)] if node.unreadable or (node.listed and not node.absent) else []
-
-
-def read_types(host: Host, grant: Grant) -> dict[str, VgpuType]:
-    """Only people need these."""
-    types = {}
-    for device in grant.held if grant.terms.surveying else ():
-        with suppress(OSError):
-            if device.kind != PASSTHROUGH:
-                found = _mdev_type(host, device) if device.kind == "mdev" else _vgpu_type(host, device)
-                vendor = host.read(f"{device.facts.function}/vendor") if device.bdf else ""
-                types[device.name] = VgpuType(*found, vendor == _NVIDIA_VENDOR)
-    return types
-
-
-def _mdev_type(host: Host, device: Device) -> tuple[str, str, int | None]:
-    directory = host.follow(f"{device.path}/mdev_type")
-    free = host.read(f"{directory}/available_instances")
-    return (
-        directory.rpartition("/")[2],
-        host.read(f"{directory}/name"),
-        int(free) if free.isdecimal() else None,
-    )
-
-
-def _vgpu_type(host: Host, device: Device) -> tuple[str, str, int | None]:
-    """A function that has a type lists no others, so its name comes from those still free."""
-    type_id, names = host.read(f"{device.path}/nvidia/current_vgpu_type"), []
-    physical = f"{pci.DEVICES}/{device.facts.parent}"
-    for entry in host.entries(physical):
-        if entry.startswith("virtfn"):
-            rows = host.read(f"{physical}/{entry}/nvidia/creatable_vgpu_types").splitlines()
-            names += [
-                row.partition(":")[2].strip() for row in rows if row.partition(":")[0].strip() == type_id
-            ]
-    return type_id, names[0] if names else "", len(names)

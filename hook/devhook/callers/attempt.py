@@ -1,0 +1,122 @@
+"""One call of a hook: the flow's verdict, or whatever went wrong in it, delivered to those who must hear."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from devhook.container.access import Access
+from devhook.container.live import LiveContainer
+from devhook.errors import BAD_INPUT, DONE, NOTE, REFUSE, REFUSED, WARN, BadInput, Problem, Refusal, printable
+from devhook.flow import judge_failure, run
+from devhook.host import Host
+from devhook.inventory import Inventory
+from devhook.linux import process
+from devhook.plan.result import Plan
+from devhook.plan.target import Target
+from devhook.policy import usable_policy
+from devhook.records.grants import record_grant
+from devhook.request import Request
+
+_MAX_WARNINGS = 32
+
+
+class Attempt:
+    def __init__(self, debug: bool = False) -> None:
+        self.debug = debug
+        self.name = ""
+        # The pod or job that the container belongs to.
+        self.labels: Mapping[str, str] = {}
+        self.warnings: Sequence[Problem] = ()
+        # Puts text where the container's user looks, and says whether they will see it there.
+        self.tell: Callable[[str], bool] | None = _echo
+        # A runtime's --log file, and whether it is JSON.
+        self.log: tuple[str, bool] | None = None
+        # As much as is known of the container, by which an error is judged.
+        self.request: Request | None = None
+        self.target = Target()
+
+    @property
+    def context(self) -> dict[str, str]:
+        """Says who and where. The user is the kernel's word, and never a variable's."""
+        import pwd
+
+        user = ""
+        with suppress(KeyError, OSError):
+            user = str(process.real_uid())
+            user = pwd.getpwuid(int(user)).pw_name
+        return {"user": user, "node": os.uname().nodename, **self.labels, "container": self.name}
+
+    def run(self, work: Callable[["Attempt"], None], excuses_errors: bool = True) -> int:
+        try:
+            work(self)
+        except Exception as error:
+            from devhook.report.events import Events, summary
+
+            may_start = excuses_errors and not isinstance(error, Refusal)
+            problem = judge_failure(summary(error), self.request, self.target) if may_start else None
+            if problem is None or problem.level == REFUSE:
+                self._warn(started=False)
+                Events(self.context, self.log).refusal(error, self.debug)
+                return BAD_INPUT if isinstance(error, BadInput) else REFUSED
+            self.warnings = [*self.warnings, problem]
+        self._warn(started=True)
+        return DONE
+
+    def start(self, request: Request, target: Target, access: Access, source: str = "env") -> None:
+        """Takes a live container through the flow, and records what it holds."""
+        policy, self.request, self.target = usable_policy(), request, target
+        self.tell = access.tell if policy.show_warnings else None
+        plan = run(Inventory(Host()), request, policy, target, LiveContainer(access, target.spec))
+        if self.debug:
+            self._trace(plan)
+        self.conclude(plan)
+        held = [device for seen in plan.observations for device in seen.held]
+        record_grant(access.name, access.pid, self.labels, held, source)
+
+    def conclude(self, plan: Plan) -> None:
+        self.warnings = plan.at_level(WARN)
+        if plan.problems:
+            raise plan.refusal()
+
+    def inform(self, text: str) -> None:
+        from devhook.report import journal
+
+        journal.send("info", line := f"devhook: info: {printable(text)}", self.context)
+        journal.echo(line)
+
+    def _trace(self, plan: Plan) -> None:
+        from devhook.report.events import Events
+
+        stances = (f"{grant.family}: {grant.terms.stance}" for grant in plan.grants)
+        edits = f"nodes: {' '.join(plan.nodes)}", f"covers: {' '.join(plan.edits.covers)}"
+        for line in (*stances, *(note.sentence() for note in plan.at_level(NOTE)), *edits):
+            Events(self.context).debug(line)
+
+    def _warn(self, started: bool) -> None:
+        if not self.warnings:
+            return
+        from devhook.records.messages import record_warnings
+        from devhook.report import journal
+
+        warnings, context = self.warnings[:_MAX_WARNINGS], self.context
+        lines = [f"devhook: warning: {printable(warning.sentence())}" for warning in warnings]
+        for warning, line in zip(warnings, lines, strict=True):
+            journal.send("warning", line, {**context, **journal.about([warning])})
+        if more := len(self.warnings) - len(warnings):
+            lines.append(f"devhook: warning: and {more} more, which `devhook plan` lists")
+        if not started:
+            journal.echo("\n".join(lines))
+            return
+        record_warnings(context, "\n".join(lines), warnings)
+        if self.tell and not self.tell("\n".join(lines)) and context.get("slurm_job"):
+            from devhook.slurm.job_output import tell_job
+
+            tell_job(self.warnings, context, os.environ)
+
+
+def _echo(text: str) -> bool:
+    """Stands in until there is a container to tell. Few engines show a hook's own stderr."""
+    from devhook.report import journal
+
+    journal.echo(text)
+    return False

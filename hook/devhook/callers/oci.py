@@ -1,0 +1,129 @@
+"""The OCI hook."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from devhook.callers.attempt import Attempt
+from devhook.callers.oci_target import target_of
+from devhook.container.base import Container
+from devhook.container.oci_access import OciAccess
+from devhook.errors import IMAGE, BadInput, Problem
+from devhook.families import FAMILIES, with_cdi_specs
+from devhook.flow import is_of_concern, run
+from devhook.host import Host
+from devhook.inventory import Inventory
+from devhook.linux import process
+from devhook.linux.files import document_name, read_attribute
+from devhook.model.checks import CONTAINER
+from devhook.model.spec import Spec
+from devhook.model.users import IDENTITY
+from devhook.oci import caller, notes
+from devhook.oci.bundle import Bundle, load_state
+from devhook.oci.config import Config, State, cdi_devices, is_our_hook
+from devhook.oci.pods import pod_labels
+from devhook.plan.target import Target
+from devhook.policy import usable_policy
+from devhook.request import Request
+
+
+def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
+    def work(attempt: Attempt) -> None:
+        state = load_state(state_path)
+        attempt.name = state.id
+        bundle = Bundle(caller.bundle_directory(state, state_path))
+        attempt.request = request_of(bundle, cdi, [])
+        config = bundle.config()
+        attempt.labels = pod_labels(config)
+        target = target_of(
+            config, process.is_host_root(), process.memlock_limit(state.pid), state.under_crun, cdi
+        )
+        attempt.target, request = target, request_of(bundle, cdi, cdi_devices(config))
+        if not is_of_concern(request, target):
+            return
+        if config.is_for_vm or caller.is_vm_runtime(state):
+            if request:
+                attempt.inform(f"{request} is left to the VM runtime")
+        elif caller.is_restoring():
+            _restore(attempt, request, target)
+        else:
+            access = _open_container(state, bundle, config, target.spec, document_name(state_path))
+            _leave_note(access)
+            attempt.start(request, _as_it_runs(target, access), access, cdi or "env")
+            if cdi:
+                attempt.warnings = _not_said_twice(attempt.warnings, cdi, bundle, config)
+
+    return Attempt(debug).run(work)
+
+
+def request_of(bundle: Bundle, cdi: str, devices: list[str]) -> Request:
+    """Each CDI device brings a hook. The first speaks for them all, so that nothing is said twice."""
+    if not cdi:
+        return bundle.request
+    classes = {family.name: family.variables[-1] for family in with_cdi_specs()}
+    names: dict[str, list[str]] = {}
+    for device in devices if devices[:1] == [cdi] else [cdi]:
+        kind, _, name = device.partition("=")
+        if kind not in classes or not name:
+            raise BadInput(f"--cdi {device}: expected {' or '.join(f'{each}=NAME' for each in classes)}")
+        names.setdefault(classes[kind], []).append(name)
+    return bundle.request.only({variable: ",".join(each) for variable, each in names.items()})
+
+
+def _not_said_twice(
+    warnings: Sequence[Problem], cdi: str, bundle: Bundle, config: Config
+) -> Sequence[Problem]:
+    if cdi in (devices := cdi_devices(config))[1:] and cdi != devices[0]:
+        return ()
+    asking = {variable for variable, selection in bundle.request.selections.items() if not selection.none}
+    families = (family for family in FAMILIES if any(each.startswith(f"{family.name}=") for each in devices))
+    if not (any(map(is_our_hook, config.hooks)) and all(asking.intersection(f.variables) for f in families)):
+        return warnings
+    # The variable's hook speaks of the container, its image and its variables.
+    return [w for w in warnings if w.subject not in (CONTAINER, *bundle.request.env) and w.fault != IMAGE]
+
+
+def _restore(attempt: Attempt, request: Request, target: Target) -> None:
+    from devhook.callers.restore import NO_RESTORE
+
+    if request:
+        plan = run(Inventory(Host()), request, usable_policy(), target, Container())
+        is_given_any = (
+            plan.nodes or plan.edits.files or any(g.held for g in plan.grants if g.terms.selections)
+        )
+        attempt.conclude(plan.then([NO_RESTORE] if is_given_any else []))
+
+
+def _open_container(state: State, bundle: Bundle, config: Config, spec: Spec, source: str) -> OciAccess:
+    assert spec.user
+    access = OciAccess(state.id, state.pid, bundle.rootfs(config), spec.user)
+    access.cgroups_path = config.cgroups_path
+    access.mount_label, access.process_label = config.mount_label, config.process_label
+    access.env, access.cwd = bundle.request.env, config.cwd
+    access.check(source)
+    access.own_dev &= config.is_on_tmpfs("/dev")
+    return access
+
+
+def _leave_note(access: OciAccess) -> None:
+    with suppress(OSError):  # Without one, warnings are written at once.
+        if directory := caller.callers_variable(notes.VARIABLE):
+            note = notes.Note(directory, access.name)
+            note.write(access.pid)
+            access.keep_for_start = note.add_warnings
+
+
+def _as_it_runs(target: Target, access: OciAccess) -> Target:
+    """Corrects what the config says by the live process: a namespace may have been joined by path."""
+    pid, user, spec = access.pid, access.user._replace(uids=IDENTITY, gids=IDENTITY), target.spec
+    if not process.shares_namespace(pid, "user"):
+        user = user._replace(uids=process.id_map(pid, "uid"), gids=process.id_map(pid, "gid"))
+    if user.groups is None or read_attribute(f"/proc/{pid}/setgroups") == "deny":
+        user = user._replace(kept_groups=tuple(os.getgroups()))
+    spec = spec._replace(
+        user=user,
+        given=spec.given._replace(rules=None) if access.cgroup.is_ours else spec.given,
+        own_network=not process.shares_namespace(pid, "net"),
+        pid=pid,
+    )
+    return Target(spec, target.caller).told(pinned=None if target.caller.by_cdi else caller.wrappers_choice())

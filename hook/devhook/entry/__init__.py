@@ -1,1 +1,0 @@
-"""The routes: each turns one caller's convention into a request, a target and a container."""

@@ -16,6 +16,7 @@ class Cause:
     blinds: bool = False
     # Whether it may take effect with no word said.
     silent: bool = False
+    is_read_error: bool = False
 
     def is_named_in(self, text):
         return bool(text) and all(word in text for word in self.words)

@@ -27,10 +27,12 @@ class Family:
     class_directory = None
     # The id and class of a function that should have this family's driver.
     driverless_id = None
-    # On a host with none of its hardware, and none expected, its variable refuses nothing.
-    lenient = False
-    # Where the host's /dev gives it one of the devices, an unknown selector has the variable only warn.
-    yields_to_shared_dev = False
+    # If a pod was given nodes that start like each of these, its variable is taken to be another tool's.
+    marks = ()
+    # A pod that sets no variable is judged only if it has this node.
+    sign = None
+    # Whether a pod's nodes may get another owner after its start.
+    owner_may_change = False
     # Whether a device whose files cannot be read leaves the indices after it in doubt.
     counts_by_reading = False
     # Whether its indices pass over the devices that the job's cgroup denies.
@@ -217,6 +219,7 @@ class Vfio(Family):
     shared_nodes = ("/dev/vfio/vfio",)
     shared_files = ("/sys/devices/virtual/misc/vfio/dev",)
     listings = ("/sys/bus/mdev/devices", PCI_LISTING)
+    owner_may_change = True
 
     def add_devices(self, rng, host, free_bdfs):
         devices = []
@@ -246,7 +249,8 @@ class Amd(Family):
     topology = "/sys/devices/virtual/kfd/kfd/topology/nodes"
     listings = (topology, "/sys/bus/pci/drivers/amdgpu", "/sys/class/drm", PCI_LISTING)
     driverless_id = ("1002:74a1", "0x120000")
-    lenient = yields_to_shared_dev = counts_by_reading = is_gpu = True
+    marks, sign = ("/dev/kfd", "/dev/dri"), "/dev/kfd"
+    counts_by_reading = is_gpu = True
     given_in_pods = False
 
     def add_devices(self, rng, host, free_bdfs):
@@ -291,7 +295,7 @@ class Cxi(Family):
     node_patterns = ("/dev/cxi*",)
     listings = ("/sys/class/cxi", "/sys/class/cxi_user", PCI_LISTING)
     driverless_id = ("17db:0501", "0x020000")
-    lenient = takes_auto = True
+    marks, takes_auto = ("/dev/cxi",), True
 
     def add_devices(self, rng, host, free_bdfs):
         return [self.add(rng, host, free_bdfs.pop()) for _ in range(rng.choice((0, 0, 1, 2, 4)))]

@@ -46,7 +46,7 @@ def judge(case, outcome):
         return CRASH, signs
     if outcome.host_changes:
         return HOST_CHANGED, list(outcome.host_changes)
-    expected = Expectation(case, outcome.departed, outcome.warnings("it is not verified"))
+    expected = Expectation(case, outcome.departed, outcome.warnings("[unreadable]"))
     if outcome.unresolved:
         return judge_specs(case, expected, outcome)
     if read_sight(outcome.stdout).started:

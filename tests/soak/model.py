@@ -2,6 +2,7 @@
 
 from .devices import with_instances
 from .families import FAMILIES
+from .faults import Unreadable
 from .shares import Share
 from .standing import INJECTS, VERIFIES
 from .weighing import weigh
@@ -16,16 +17,22 @@ class Expectation:
             for fault in case.faults:
                 if departed or fault is not case.departure:
                     weigh(share, fault)
-            if share.standing == VERIFIES and any(c.blinds and c.is_named_in(warnings) for c in share.may):
-                # A pod that cannot be checked starts, and is told so.
-                share.must, share.may = [], share.may + share.must
+            # A pod that cannot be checked starts, and is told so.
+            unread = (f for f in case.faults if isinstance(f, Unreadable) and warnings)
+            if any(all(word in warnings for word in fault.words) for fault in unread):
+                share.must_as_pod, share.may_as_pod = [], share.may_as_pod + share.must_as_pod
+                if share.standing == VERIFIES:
+                    share.must, share.may = [], share.may + share.must
             if family.is_gpu:
                 gpus = None if gpus is None or share.gpus() is None else gpus + share.gpus()
             self.shares.append(share)
         asked = [share for share in self.shares if share.is_asked_for]
         # With `enforce = false`, these are what it must or may say that it would have refused for.
         self.must_refuse = [cause for share in asked for cause in share.must]
-        self.may_refuse = [cause for share in asked for cause in share.may]
+        self.must_refuse += [cause for share in self.shares for cause in share.must_as_pod]
+        # A read error refuses only where devhook was to give the device.
+        self.may_refuse = [c for s in asked for c in s.may if not (s.standing == VERIFIES and c.is_read_error)]
+        self.may_refuse += [cause for share in self.shares for cause in share.may_as_pod]
         self.granted = [device for share in self.shares for device in share.granted]
 
     def dues(self, warnings):

@@ -13,7 +13,6 @@ from .standing import (
     given_by_others,
     selections_in_force,
     standing_of,
-    yields_to_shared_dev,
 )
 
 
@@ -40,8 +39,10 @@ class Share:
             self.verify()
         elif self.standing != STANDS_ASIDE:
             self.give()
-        elif case.faults and yields_to_shared_dev(case, family, self.selections):
-            self.may.append(Cause("a selector is unknown, and a fault may leave it no device", blinds=True))
+        # The same for what a pod was allocated, which stops it whether or not a variable asks.
+        self.must_as_pod, self.may_as_pod = [], []
+        if case.pod and self.given and (family.sign in (None, *self.given) or self.standing == VERIFIES):
+            self.judge_allocation()
 
     @property
     def is_asked_for(self):
@@ -138,27 +139,41 @@ class Share:
         counted = [device for selection in taking for device in selection.counted]
         return [d for d in case.host.of(self.family) if d not in counted and d not in case.outside]
 
+    def vital_nodes(self, devices):
+        """A plugin need not give the nodes that a device computes without."""
+        shared = self.needs_if_given(devices).required.intersection(self.family.shared_nodes)
+        return {node for device in devices for node in device.telling_nodes} | shared - {"/dev/nvidia-uvm-tools"}
+
+    def gaps(self, nodes, present):
+        closed = [] if self.family.owner_may_change else [n for n in nodes & present if not self.case.can_open(n)]
+        return [
+            *(about_node(f"{node} is not in the pod", node) for node in sorted(nodes - present)),
+            *(about_node(f"{node} is closed to the pod's user", node) for node in sorted(closed)),
+        ]
+
     def verify(self):
-        """A named device must be there, and one that is there must be whole. Modes are not judged."""
+        """A named device must be there, and whole."""
         for selection in self.selections:
             if selection.unknown:
                 # `all` passes in a pod, and yet an unknown selector refuses even beside it.
                 (self.may if selection.everything else self.must).append(Cause("a selector is unknown"))
             self.take_named(selection)
         self.undecided = [device for device in self.held if device not in self.granted]
-        self.may += [Cause(f"{device} is denied") for device in self.undecided if self.case.denies(device)]
-        counted = [device for selection in self.selections for device in selection.counted]
-        bound = [*self.granted, *(device for device in self.held if device in counted or not counted)]
-        needs = self.needs_if_given(bound)
-        # A plugin need not give the nodes that a device computes without.
-        vital = {node for device in bound for node in device.telling_nodes}
-        vital |= needs.required.intersection(self.family.shared_nodes) - {"/dev/nvidia-uvm-tools"}
-        self.needs = Needs(vital)
-        self.must += [about_node(f"{node} is not in the pod", node) for node in sorted(vital - self.given)]
-        allocated = [device for device in self.case.pod.allocated if device.family is self.family]
-        every = self.needs_if_given([*self.granted, *allocated])
-        self.may += [about_node(f"{n} is not in the pod", n) for n in sorted(every.required - self.given)]
-        self.may += every.doubts
+        self.needs = Needs(self.vital_nodes([*self.granted, *self.held]))
+        self.must += self.gaps(self.vital_nodes(self.granted), self.given)
+        every = self.needs_if_given(self.granted)
+        self.may += self.gaps(every.required, self.given) + every.doubts
+
+    def judge_allocation(self):
+        """Each device that a pod has must be whole, with what devhook adds to it."""
+        others = [d for d in self.held if self.by_default or d not in self.granted]
+        adding = [*self.granted, *self.undecided] if self.standing == INJECTS else []
+        added = self.needs_if_given(adding) if adding or self.standing != INJECTS else self.needs
+        self.must_as_pod += self.gaps(self.vital_nodes(others), self.given | added.required | added.optional)
+        every = self.needs_if_given(others)
+        self.may_as_pod += self.gaps(every.required, self.given) + every.doubts
+        if self.family.sign and not self.held and not self.selections:
+            self.may_as_pod.append(Cause("it has no render node", ("render node",)))
 
     def gpus(self):
         """Those that `auto` is to be near, or None where the docs leave that open."""

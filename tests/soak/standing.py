@@ -1,9 +1,9 @@
-"""What devhook is to do about one family in one container, by docs/routes.md and docs/amd-slingshot.md."""
+"""What devhook is to do about one family in one container, by docs/rule.md."""
 
 from .devices import nodes_of
 from .requests import CDI
 
-# It adds the nodes; it vouches for those of its own CDI spec; it checks a device plugin's; it only warns.
+# It adds the nodes; it vouches for those of its own CDI spec; it checks a device plugin's; no one asked.
 INJECTS, VOUCHES, VERIFIES, STANDS_ASIDE = "injects", "vouches", "verifies", "stands aside"
 
 
@@ -27,23 +27,12 @@ def given_by_others(case, family):
     return nodes - family.needs(devices, case).barred if devices and case.has_fresh_specs else nodes
 
 
-def yields_to_shared_dev(case, family, selections):
-    has_one = case.shares_dev and case.host.of(family)
-    return family.yields_to_shared_dev and has_one and any(selection.unknown for selection in selections)
-
-
 def standing_of(case, family, selections):
     if not selections:
         return STANDS_ASIDE
     if selections[0].source == CDI:
         return VOUCHES
     is_kept_from_pod = case.pod and not (case.pod.may_take_devices and family.given_in_pods)
-    if not family.lenient:
-        return VERIFIES if is_kept_from_pod else INJECTS
-    only_warns = (
-        is_kept_from_pod
-        or given_by_others(case, family)
-        or not (case.devices_of(family) or case.policy["expect"].get(family.name))
-        or yields_to_shared_dev(case, family, selections)
-    )
-    return STANDS_ASIDE if only_warns else INJECTS
+    given = given_by_others(case, family)
+    has_marks = family.marks and all(any(node.startswith(mark) for node in given) for mark in family.marks)
+    return VERIFIES if is_kept_from_pod or has_marks else INJECTS

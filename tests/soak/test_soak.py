@@ -72,7 +72,7 @@ def first_number(wanted):
 
 
 def asks(case):
-    return any(not (selection.void or selection.family.lenient) for selection in case.selections)
+    return any(not selection.void for selection in case.selections)
 
 
 @pytest.mark.source_only

@@ -8,23 +8,30 @@ from .standing import INJECTS, STANDS_ASIDE, VERIFIES, VOUCHES
 
 
 def weigh(share, fault):
+    if share.case.pod and share.given:
+        weigh_allocation(share, fault)
     if share.standing != STANDS_ASIDE:
         WEIGHERS[type(fault)](share, fault)
     elif isinstance(fault, Unreadable) and reads_all_the_same(share, fault):
         share.may.append(cannot_read(fault))
 
 
+def weigh_allocation(share, fault):
+    """The pod's nodes are its own, so only a fault in a device counts."""
+    allocated = [device for device in share.case.pod.allocated if device.family is share.family]
+    if isinstance(fault, NoDriver | DanglingLink | Departure) and parts_of(fault.device, allocated):
+        is_judged = share.family.sign in (None, *share.given) and parts_of(fault.device, share.held)
+        is_certain = isinstance(fault, NoDriver) and is_judged
+        (share.must_as_pod if is_certain else share.may_as_pod).append(Cause(f"{fault.device} is broken"))
+
+
 def reads_all_the_same(share, fault):
-    """Whether devhook needs the file, though it stands aside."""
-    if not share.selections:
-        return share.hides_in_sysfs and may_depend_on(share, fault)
-    # A read error may hide that the host has no such hardware, and devhook then acts on the variable.
-    has_none = not share.case.devices_of(share.family)
-    return has_none and (fault.path in share.family.listings or fault.path.endswith(("/vendor", "/class")))
+    """Whether devhook needs the file, though no one asked for the family."""
+    return share.hides_in_sysfs and may_depend_on(share, fault)
 
 
 def cannot_read(fault):
-    return Cause(f"{fault.path} cannot be read", fault.words, blinds=True)
+    return Cause(f"{fault.path} cannot be read", fault.words, blinds=True, is_read_error=True)
 
 
 def parts_of(device, devices):

@@ -13,9 +13,8 @@ from devhook.agent import adjustment, pod_events, validator
 from devhook.agent.host_copy import HostCopy
 from devhook.agent.messages import NRI, TTRPC
 from devhook.agent.plugin import Plugin, PodContainer
-from devhook.errors import BadInput
+from devhook.errors import BadInput, Problem
 from devhook.linux.events import Watcher
-from devhook.model.checks import Finding
 from devhook.policy import CLUSTER_POLICY, load_policy
 from devhook.records import agents
 from tests.support.machine import GUARD
@@ -243,7 +242,7 @@ def test_event_that_cannot_be_posted_is_tried_again_and_holds_up_no_other(monkey
                 raise OSError("forbidden")
             posted.append(container.namespace)
 
-    record = {"time": datetime.now(UTC).isoformat(), "problems": [Finding("x", "y", "z").as_json()]}
+    record = {"time": datetime.now(UTC).isoformat(), "problems": [Problem("x", "y", "z").as_json()]}
     records = [record | {"id": name} for name in ("a", "b", "no pod")] + [
         record | {"id": "b", "time": "2020"}
     ]

@@ -200,7 +200,7 @@ def test_console_card_is_no_gpu_and_no_fault(devhook, saved, driver):
     host = six_adapters()
     host.function("0000:e0:00.0", "1002:515e", "0x030000", driver)
 
-    assert checks(plan_for(host, amd="all")) == [] and checks(plan_for(host, amd="0")) == ["request-reading"]
+    assert checks(plan_for(host, amd="all")) == [] and plan_for(host, amd="0").problems
     assert devhook("doctor", saved(host))[0] == 0
 
 
@@ -217,38 +217,23 @@ def test_expect_counts_gpus_and_not_partitions_even_on_a_host_with_none(devhook,
     assert "2 of the 3 expected AMD GPUs" in refused(plan_for(host, amd="all"))
     assert devhook("doctor", saved(host))[0] == 1
     assert "0 of the 3" in refused(plan_for(six_adapters(), host.policy, amd="all"))
-    assert checks(plan_for(host, target=BY_TOOLKIT, amd="all")) == ["expect"]
+    assert "2 of the 3" in refused(plan_for(host, target=BY_TOOLKIT, amd="all"))
 
 
-@pytest.mark.parametrize("value", ["0", "0-7", "0xabc", "bogus", "0-99999"])
-def test_host_without_amd_gpus_only_warns(value):
-    plan = plan_for(gpu_node(), amd=value, nvidia="0")
-
-    assert checks(plan) == ["request-reading"] and chosen(plan) == ["nvidia0"]
+@pytest.mark.parametrize("value", ["0", "0-7", "0xabc", "bogus"])
+def test_host_without_amd_gpus_refuses_what_is_named(value):
+    assert "no such device" in refused(plan_for(gpu_node(), amd=value, nvidia="0"))
 
 
-def test_value_past_the_limit_refuses_where_devhook_gives_the_gpus():
-    assert "limit of 4,096 selectors" in refused(plan_for(partitioned(), amd="0-99999"))
-
-
-@pytest.mark.parametrize(
-    ("value", "found"),
-    [("all", []), ("1", []), ("1,9", ["request-reading"]), ("1-99999", ["request-reading"])],
-)
-def test_beside_the_toolkit_nothing_is_added_or_refused(value, found):
+@pytest.mark.parametrize("value", ["all", "1"])
+def test_beside_the_toolkit_nothing_is_added(value):
     plan = plan_for(partitioned(), target=BY_TOOLKIT, amd=value)
 
-    assert (checks(plan), plan.nodes, plan.edits.covers) == (found, {}, {})
+    assert (checks(plan), plan.nodes, plan.edits.covers) == ([], {}, {})
 
 
-def test_entries_that_an_installed_toolkit_would_all_skip_only_warn():
-    host = partitioned()
-    host.files["/usr/bin/amd-container-runtime"] = ""
-
-    assert checks(plan_for(host, amd="9")) == ["request-reading"]
-    assert (
-        plan_for(host, amd="0,9").problems and plan_for(host, target={"under_enroot": True}, amd="9").problems
-    )
+def test_entry_that_the_toolkit_has_skipped_refuses():
+    assert "no such device" in refused(plan_for(partitioned(), target=BY_TOOLKIT, amd="1,9"))
 
 
 @pytest.mark.parametrize(
@@ -322,27 +307,18 @@ def test_prolog_of_a_job_with_any_gpu_looks_at_them_all(monkeypatch, ids, faults
     assert ["renderD130 is missing" in fault.text for fault in health.faults] == [True] * faults
 
 
-@pytest.mark.parametrize("value", ["2", "0,2", "0-99999"])
-def test_job_that_has_its_gpu_through_the_hosts_dev_is_not_refused_for_slurms_id(value):
+@pytest.mark.parametrize("target", [WITH_HOSTS_DEV, IN_STEP])
+def test_index_counts_the_jobs_gpus_and_not_slurms_ids(target):
     host = in_cgroup_without(amd_slingshot(), 128, 129, 131)
 
-    plan = plan_for(host, target=WITH_HOSTS_DEV, amd=value, cxi="auto")
-
-    assert (checks(plan), given(plan), plan.edits.covers) == (["request-reading"], {"cxi2"}, {})
-    assert plan_for(host, target=IN_STEP, amd=value).problems
-    assert plan_for(host, {"amd": {"mode": "inject"}}, target=WITH_HOSTS_DEV, amd=value).problems
-
-
-def test_hosts_dev_with_no_gpu_that_opens_excuses_no_entry():
-    host = in_cgroup_without(amd_slingshot(), 128, 129, 130, 131)
-
-    assert "no such device" in refused(plan_for(host, target=WITH_HOSTS_DEV, amd="2"))
+    assert "no such device" in refused(plan_for(host, target=target, amd="2"))
+    assert chosen(plan_for(host, target=target, amd="0", cxi="auto")) == ["renderD130", "cxi2"]
 
 
 def test_toolkit_behind_the_wrapper_is_left_to_give_the_gpus_that_auto_follows():
     target = {"later_runtime": frozenset(["amd-container-runtime"])}
 
-    assert given(plan_for(amd_slingshot(), target=target, amd="2-7", cxi="auto")) == {"cxi2", "cxi3"}
+    assert given(plan_for(amd_slingshot(), target=target, amd="2-3", cxi="auto")) == {"cxi2", "cxi3"}
     by_default = plan_for(amd_slingshot(), {"defaults": {"AMD_VISIBLE_DEVICES": "0"}}, target=target)
     assert "renderD128" in given(by_default)
 

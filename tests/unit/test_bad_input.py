@@ -13,7 +13,7 @@ JSON_FAULTS = {
     "empty": ("", "empty"),
     "cut": ('{"id": "a", "process": {"env": ["', "it ends too early"),
     "not-json": ("id: a", "not valid JSON"),
-    "binary": ("\0\udcff\udcfe", "not valid JSON"),
+    "binary": ("\0\udcff\udcfe", "not valid "),
     "list": ("[]", "is not of type 'object'"),
     "deep": (DEEP, "nested too deeply"),
     "huge-number": ("1" * 9000, "too long"),

@@ -189,9 +189,9 @@ def test_snapshot_replays_every_plan(sample):
         live, replayed = (
             plan_for(source, NVIDIA_DRIVER_CAPABILITIES="all", **env) for source in (host, snapshot)
         )
-        assert (live.nodes.keys(), live.covers, live.warnings) == (
+        assert (live.nodes.keys(), live.edits.covers, live.warnings) == (
             replayed.nodes.keys(),
-            replayed.covers,
+            replayed.edits.covers,
             replayed.warnings,
         )
         assert (live.files, live.problems) == (replayed.files, replayed.problems)

@@ -118,7 +118,7 @@ def test_link_is_judged_at_a_start_and_by_doctor(devhook, saved, link, policy, f
 def test_dead_link_refuses_by_policy_and_shows_in_metrics(devhook, saved):
     host = with_link(link=0)
 
-    assert "its link is down" in refused(plan_for(host, {"checks": {"port-down": "refuse"}}, cxi="1"))
+    assert "it has no active port" in refused(plan_for(host, {"checks": {"port-down": "refuse"}}, cxi="1"))
     assert f'devhook_cxi_link_up{{bdf="{SECOND}",device="cxi1"}} 0' in devhook("metrics", saved(host))[1]
 
 
@@ -163,7 +163,7 @@ def test_auto_gives_each_gpu_its_own_nic_whoever_made_the_gpu():
 def test_auto_passes_over_a_dead_link_and_says_so():
     plan = plan_for(with_link(link=0), amd="1", cxi="auto,^0,^3")
 
-    assert nics(plan) == ["cxi2"] and ["nearer cxi1: its link is down" in w for w in plan.warnings] == [True]
+    assert nics(plan) == ["cxi2"] and ["the nearest adapter, cxi1, is down" in w for w in plan.warnings] == [True]
 
 
 @pytest.mark.parametrize("variable", ["FI_CXI_DEVICE_NAME", "SLINGSHOT_DEVICES"])
@@ -192,10 +192,10 @@ def test_image_needs_a_libcxi(devhook, tmp_path, content, said):
     )
 
 
-@pytest.mark.parametrize(("value", "found"), [("all", []), ("auto", []), ("cxi0", ["request-reading"])])
-def test_host_without_slingshot_refuses_nothing_unless_policy_expects_it(value, found):
-    assert checks(plan_for(six_adapters(), cxi=value)) == found
-    assert plan_for(six_adapters(), {"expect": {"cxi": 1}}, cxi=value).problems
+def test_host_without_slingshot_passes_only_all_and_only_if_policy_expects_none():
+    assert checks(plan_for(six_adapters(), cxi="all")) == []
+    assert plan_for(six_adapters(), {"expect": {"cxi": 1}}, cxi="all").problems
+    assert plan_for(gpu_node(), nvidia="0", cxi="auto").problems and plan_for(gpu_node(), cxi="cxi0").problems
 
 
 @pytest.mark.parametrize(

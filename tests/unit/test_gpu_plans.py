@@ -1,5 +1,6 @@
 """GPU, vGPU and VFIO requests."""
 
+
 import errno
 
 import pytest
@@ -182,7 +183,7 @@ def test_libraries_are_found_where_drivers_put_them(directory, root):
 
 
 @pytest.mark.parametrize(
-    ("mode", "target", "injects", "audits"),
+    ("mode", "target", "injects", "verifies"),
     [
         ("auto", {}, True, False),
         ("auto", TOOLKIT_BEFORE, False, True),
@@ -195,10 +196,10 @@ def test_libraries_are_found_where_drivers_put_them(directory, root):
         ("off", {}, False, False),
     ],
 )
-def test_inject_or_verify(host, mode, target, injects, audits):
+def test_inject_or_verify(host, mode, target, injects, verifies):
     plan = plan_for(host, {"nvidia": {"mode": mode}}, target=target, nvidia="0")
 
-    assert (bool(given(plan)), bool(audits(plan))) == (injects, audits)
+    assert (bool(given(plan)), bool(audits(plan))) == (injects, verifies)
 
 
 def test_toolkits_accept_settings_are_honoured(host):
@@ -227,7 +228,7 @@ def test_all_never_includes_vgpus_or_their_parent():
 def test_vgpu_that_goes_after_the_wrapper_chose_it_refuses():
     host = vgpu()
     (device,) = plan_for(host, nvidia=VGPU_UUIDS[0]).devices
-    pinned = {"nvidia": [[], []], "vfio": [[device.label], []]}
+    pinned = {"nvidia": [[], []], "vfio": [[device.id], []]}
     host.remove(f"/sys/bus/mdev/devices/{device.name}")
 
     assert "gone during this start" in refused(plan_for(host, target={"pinned": pinned}, nvidia=device.name))
@@ -237,7 +238,7 @@ def test_gpu_that_cannot_be_read_after_the_wrapper_chose_it_is_not_said_to_be_go
     host = gpu_node()
     (device,) = plan_for(host, nvidia="0").devices
     errors = {f"/proc/driver/nvidia/gpus/{device.bdf}/information": errno.EIO}
-    target = {"pinned": {"nvidia": [[device.label], []]}}
+    target = {"pinned": {"nvidia": [[device.id], []]}}
 
     said = refused(plan_for(host.snapshot() | {"errors": errors}, target=target, nvidia="0"))
 
@@ -282,7 +283,7 @@ def test_holding_a_groups_node_does_not_turn_passthrough_on():
 
     assert "vfio.passthrough = true" in refused(plan_for(host, target=holding, vfio="60:00.0"))
     assert not plan_for(host, target={**holding, "namespace": "a"}, vfio="60:00.0").problems
-    assert not any(audit.findings for audit in plan_for(host, target=holding, vfio=VGPU_UUIDS[0]).audits)
+    assert not any(audit.findings for audit in audits(plan_for(host, target=holding, vfio=VGPU_UUIDS[0])))
 
 
 def test_denial_by_uuid_holds_when_nvml_does_not_answer(host):

@@ -133,7 +133,7 @@ def test_nothing_outside_a_familys_folder_names_a_vendor_or_a_kind():
 
 
 def test_no_family_names_slurm_pods_or_enroot():
-    names = re.compile(r"(?i)slurm|gres|enroot|pyxis|(?<![a-z])pods?(?![a-z])")
+    names = re.compile(r"(?i)slurm|\bgres|enroot|pyxis|(?<![a-z])pods?(?![a-z])")
 
     assert [
         (p.name, names.findall(p.read_text()))

@@ -15,8 +15,9 @@ from pathlib import Path
 from devhook.oci.notes import Note
 from devhook.samples.builder import SimulatedHost
 from tests.cuda.hosts import install_driver, node
-from tests.cuda.jobs import Job
-from tests.support.machine import GUARD, USER, SimulatedMachine
+from tests.cuda.jobs import Job, system_library
+from tests.support.busy_node import add_ended_jobs, add_histories
+from tests.support.machine import GUARD, PROGRAM, USER, SimulatedMachine
 from tests.support.oci import Bundle
 from tests.support.tools import REPO, TOOLS
 from tests.support.verbs import add_verbs
@@ -35,8 +36,8 @@ GPU_TOOLS = ("nvidia-driver", "cuda-compat", "el8")
 POLICY = """\
 deny = ["0000:ff:00.0"]
 
-[rdma]
-port_down = "refuse"
+[checks]
+port-down = "refuse"
 
 [expect]
 {family} = {count}
@@ -73,8 +74,13 @@ def verbs_bundle(machine):
 
 
 def cuda_bundle(machine):
-    """Its image has glibc, a loader's cache and CUDA's compat libraries."""
+    """Its image has glibc, 900 more libraries, a loader's cache and CUDA's compat libraries."""
     job = Job(machine)
+    # The cache lists a library by its soname, which must have the same length as the original's.
+    original = Path(system_library("libdl.so.2")).read_bytes()
+    for name in (f"lib{number:03x}.so." for number in range(900)):
+        job.write(f"/usr/lib/{name}", original.replace(b"libdl.so.2", name.encode()))
+    job.ldconfig()
     job.add_compat()
     return job.bundle
 
@@ -142,7 +148,54 @@ def podman_cases(machine):
     }
     script = "/usr/local/libexec/devhook/podman-crun"
     cases = {f"podman, {name}": {"argv": [script, *call], "less": "true"} for name, call in calls.items()}
-    return {"true": {"argv": ["/bin/true"]}} | cases
+    passed_on = {
+        "argv": [f"{PROGRAM}-runtime", "--devhook-runtime=/bin/true", "state", "other"],
+        "less": "true",
+    }
+    return {"true": {"argv": ["/bin/true"]}, "wrapper, a call that is only passed on": passed_on} | cases
+
+
+def wrapper_cases(machine):
+    bundle = verbs_bundle(machine).through_wrapper()
+    bundle.process["env"].append("MELLANOX_VISIBLE_DEVICES=all")
+    return {"wrapper, 8 of 8, added to runc run": {"argv": bundle.save("true"), "less": "runc run"}}
+
+
+def command_cases(machine, count):
+    """Every command that ends by itself, on a healthy node with one refusal on record."""
+    Bundle(machine, MELLANOX_VISIBLE_DEVICES="none-such").run()
+    machine.devhook("install", "enroot", check=True)
+    bundle = verbs_bundle(machine)
+    bundle.process["env"].append("MELLANOX_VISIBLE_DEVICES=3")
+    bundle.save("true")
+    state = machine.write(
+        f"{bundle.directory}/state.json", json.dumps({"id": "x", "bundle": bundle.directory})
+    )
+    commands = {
+        **{name: [name] for name in ("--version", "list", "ps", "why", "check", "metrics", "snapshot")},
+        "plan": ["plan", "MELLANOX_VISIBLE_DEVICES=3"],
+        "prestart --dry-run": ["prestart", "--dry-run", "--state", state],
+        "doctor": ["doctor", "--engine=enroot"],
+        "slurm prolog": ["slurm", "prolog"],
+        "slurm health": ["slurm", "health", "--no-drain"],
+        "cdi": ["cdi", "--output=/run/cdi"],
+        "install": ["install", "enroot", "--dry-run"],
+        "schema": ["schema", "policy"],
+    }
+    return {f"{name}, {count} adapters": {"argv": [PROGRAM, *argv]} for name, argv in commands.items()}
+
+
+def history_cases(machine):
+    add_histories(machine, 100)
+    cases = {"why ID, 100 users' histories": {"argv": [PROGRAM, "why", "job-5050-7"]}}
+    cases["why, 100 users' histories"] = {"argv": [PROGRAM, "why"]}
+    for jobs in (200, 2000):
+        add_ended_jobs(machine, jobs, f"/srv/work/{jobs}")
+        # It sweeps them.
+        prepare = ["cp", "-r", f"/srv/work/{jobs}/grants", "/run/devhook/"]
+        cases[f"ps, {jobs} ended jobs"] = {"argv": [PROGRAM, "ps"], "prepare": prepare}
+    machine.path("/run/devhook").mkdir(exist_ok=True)
+    return cases
 
 
 def slurm_cases(machine, case):
@@ -166,7 +219,8 @@ def slurm_cases(machine, case):
 
 def adapter_cases(machine):
     cases = enroot_cases(machine, {"nothing requested": "", "1 of 8": "3", "8 of 8": "all"})
-    return cases | policy_cases(machine, cases, "enroot, 8 of 8") | oci_adapter_cases(machine)
+    cases |= policy_cases(machine, cases, "enroot, 8 of 8") | oci_adapter_cases(machine)
+    return cases | wrapper_cases(machine)
 
 
 def oci_adapter_cases(machine):
@@ -213,36 +267,62 @@ def measure(machine, cases, rounds):
     print(flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
-    rounds = parser.parse_args().rounds
-    if os.geteuid() != 0:
-        sys.exit("The benchmark starts real containers on simulated hosts, and so needs root.")
-    if not shutil.which("enroot"):
-        print("The stock hook: not measured, for enroot is not on PATH.\n")
-    print(f"{'case':62}{'ms':>9}{'multiple':>10}{'peak MB':>9}")
+def time_adapters(rounds):
     machine = machine_for(host_with(8))
     native = machine.cgroup_version
     measure(machine, adapter_cases(machine), rounds)
-    machine = machine_for(host_with(8))
-    (case, *_) = enroot_cases(machine, {"8 of 8": "all"}).values()
-    measure(machine, podman_cases(machine) | slurm_cases(machine, case), rounds // 3)
     if native == 1:
         machine = machine_for(host_with(8), cgroup_version=2)
         measure(machine, oci_adapter_cases(machine), rounds)
-    if absent := [tool for tool in GPU_TOOLS if not (TOOLS / tool / "ready").exists()]:
-        print(f"GPUs: not measured, for .tools lacks {', '.join(absent)}. Run `scripts/setup cuda`.\n")
-    else:
-        for version in sorted({native, 2}):
-            machine = gpu_machine(version)
-            measure(machine, (gpu_cases if version == native else oci_gpu_cases)(machine), rounds)
     for count, share in ((128, 4), (1280, 12)):
         machine = machine_for(host_with(count))
         cases = enroot_cases(machine, {f"1 of {count}": "3", f"{count} of {count}": "all"})
         measure(
             machine, {n: c for n, c in cases.items() if count < 1000 or "stock" not in n}, rounds // share + 1
         )
+
+
+def time_engines(rounds):
+    machine = machine_for(host_with(8))
+    (case, *_) = enroot_cases(machine, {"8 of 8": "all"}).values()
+    measure(machine, podman_cases(machine) | slurm_cases(machine, case), rounds // 3)
+
+
+def time_gpus(rounds):
+    if absent := [tool for tool in GPU_TOOLS if not (TOOLS / tool / "ready").exists()]:
+        print(f"GPUs: not measured, for .tools lacks {', '.join(absent)}. Run `scripts/setup cuda`.\n")
+        return
+    machine = gpu_machine()
+    native = machine.cgroup_version
+    measure(machine, gpu_cases(machine), rounds)
+    if native == 1:
+        machine = gpu_machine(2)
+        measure(machine, oci_gpu_cases(machine), rounds)
+
+
+def time_commands(rounds):
+    for count, share in ((8, 3), (1024, 30)):
+        machine = machine_for(host_with(count))
+        measure(machine, command_cases(machine, count), rounds // share + 1)
+    machine = machine_for(host_with(8))
+    measure(machine, history_cases(machine), rounds // 30 + 1)
+
+
+PARTS = {"adapters": time_adapters, "engines": time_engines, "gpus": time_gpus, "commands": time_commands}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    options = parser.parse_args()
+    if os.geteuid() != 0:
+        sys.exit("The benchmark starts real containers on simulated hosts, and so needs root.")
+    if not shutil.which("enroot"):
+        print("The stock hook: not measured, for enroot is not on PATH.\n")
+    print(f"{'case':62}{'ms':>9}{'multiple':>10}{'peak MB':>9}")
+    for part in options.parts or PARTS:
+        PARTS[part](options.rounds)
 
 
 if __name__ == "__main__":

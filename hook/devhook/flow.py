@@ -7,7 +7,7 @@ from devhook.errors import Problem, explain
 from devhook.families import node_prefixes
 from devhook.host import Host
 from devhook.inventory import Inventory
-from devhook.model.caller import SERVING
+from devhook.model.caller import SERVING, START
 from devhook.model.checks import CONTAINER, SET_UP
 from devhook.model.grant import Observation
 from devhook.plan import make_plan
@@ -24,7 +24,8 @@ def run(inventory: Inventory, request: Request, policy: Policy, target: Target, 
     plan = make_plan(request, inventory, policy, target, container.open_image)
     if (absent := [node for grant in plan.grants for node in grant.absent]) and container.awaits(absent):
         plan = make_plan(request, inventory, policy, target.told(has_waited=True), container.open_image)
-    if policy.error and any(g.terms.stance.serves and (g.edits.nodes or g.edits.files) for g in plan.grants):
+    gives = any(g.terms.stance.serves and (g.edits.nodes or g.edits.files) for g in plan.grants)
+    if policy.error and gives and target.caller.purpose == START:
         raise policy.error  # What is lost of the policy may be a limit.
     if plan.problems:
         return plan

@@ -4,6 +4,8 @@ import gc
 import os
 import sys
 
+from devhook import __version__
+
 _EXHAUSTED = (OSError, ImportError, MemoryError)
 
 
@@ -29,6 +31,9 @@ def _dispatch() -> None:
             from devhook.callers.enroot import enroot
 
             _leave(enroot())
+        case ["--version"]:
+            # `doctor` and `install` run this, to see that an engine could run the hook.
+            print(f"devhook {__version__}")
         case ["slurm", *_] as arguments:
             try:
                 from devhook.cli.parser import run
@@ -40,6 +45,8 @@ def _dispatch() -> None:
         case arguments:
             from devhook.cli.parser import run
 
+            # A command makes many small records and few cycles, but some commands run for months.
+            gc.set_threshold(50_000)
             gc.enable()
             sys.exit(run(arguments))
 

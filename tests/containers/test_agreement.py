@@ -98,7 +98,9 @@ def test_commands_about_the_host_agree_with_a_start_that_names_each_device(scene
     starts = answers(machine, [["why", bundle.name] for bundle in bundles])
 
     errors = {(row["check"], row["finding"]) for row in doctor["findings"] if row["level"] == "error"}
-    healthy = {m["labels"]["device"]: m["value"] for m in metrics["metrics"] if m["name"] == "devhook_device_healthy"}
+    healthy = {
+        m["labels"]["device"]: m["value"] for m in metrics["metrics"] if m["name"] == "devhook_device_healthy"
+    }
     in_cdi = {name.partition("=")[2] for names in cdi["specs"].values() for name in names}
     assert {device["kind"] for device in devices} >= VARIABLES.keys() - {"vfio"}
     assert errors == causes(fault for d in devices if d["status"] == "broken" for fault in d["faults"])
@@ -130,7 +132,9 @@ def test_dry_run_agrees_with_a_start_whoever_gives_the_device(scene, family):
 def test_check_agrees_with_the_start_of_a_pod_that_has_the_same_nodes(scene):
     machine, policy, _ = scene
     # A denied device refuses a variable that names it, and `check` knows of no variable.
-    policy = "".join(line for line in policy.splitlines(keepends=True) if not line.startswith(("deny", "vfio")))
+    policy = "".join(
+        line for line in policy.splitlines(keepends=True) if not line.startswith(("deny", "vfio"))
+    )
     for family in KITS:
         pod = bundle_with(machine, family, "pod and variable", policy)
         is_refused = bool(pod.run("true").returncode)

@@ -28,7 +28,7 @@ ALLOWED = {
 }
 FOR_A_POLICY = {"tomllib", "datetime", "math", "string", "__future__"}
 # Ours that only people's commands and refusals need.
-SLOW = {"cli", "events", "judge", "metrics", "nvml", "reports", "samples", "schemas", "snapshot", "survey"}
+SLOW = {"cli", "events", "judge", "metrics", "nvml", "reports", "samples", "snapshot", "survey"}
 REQUEST = {
     "MELLANOX_VISIBLE_DEVICES": "0",
     "NVIDIA_VISIBLE_DEVICES": f"0,{VGPU_UUIDS[0]}",
@@ -63,9 +63,7 @@ def test_success_path_imports_only_what_is_listed(simulate, route, cgroup_versio
     host.nodes["/dev/vfio/70"]["mode"] = 0o666
     machine = simulate(host, cgroup_version)
     if has_policy:
-        machine.set_policy(
-            'deny = ["mlx5_1"]\n[rdma]\nlow_memlock = "warn"  # here\n[expect]\nmellanox = 2\n'
-        )
+        machine.set_policy('deny = ["mlx5_1"]\n[checks]\nmemlock = "warn"  # here\n[expect]\nmellanox = 2\n')
     machine.write(PROGRAM, LOGGING_PROGRAM.format(python=machine.python), 0o755)
 
     done = (

@@ -21,7 +21,9 @@ RULE = {
 }
 COLUMNS = dict(zip(WAYS, (0, 0, 0, 1, 2, 2), strict=True))
 # Nothing degrades a VFIO device or an AMD GPU yet.
-CELLS = [(row, family) for row in RULE for family in KITS if row != "degraded" or family not in ("vfio", "amd")]
+CELLS = [
+    (row, family) for row in RULE for family in KITS if row != "degraded" or family not in ("vfio", "amd")
+]
 
 
 def spoil(machine, row, family):
@@ -41,7 +43,10 @@ def spoil(machine, row, family):
         return f"{shared} is missing", {}
     if family == "nvidia":
         return "the image needs cuda>=99", {"NVIDIA_REQUIRE_CUDA": "cuda>=99"}
-    files = {"rdma": "infiniband/mlx5_0/ports/1/state", "cxi": "../bus/pci/devices/0000:44:00.0/properties/link"}
+    files = {
+        "rdma": "infiniband/mlx5_0/ports/1/state",
+        "cxi": "../bus/pci/devices/0000:44:00.0/properties/link",
+    }
     machine.run("sh", "-c", f"echo 0 >/sys/class/{files[family]}", check=True)
     return "it has no active port", {}
 
@@ -63,7 +68,9 @@ def test_level_follows_from_what_is_found_and_how_the_device_came(simulate, row,
 
 
 def test_manual_has_this_table():
-    rows = re.findall(r"(?m)^\|[^|]+\| (refuse|warn) \| (\w+) \| (\w+) \|$", (REPO / "docs/rule.md").read_text())
+    rows = re.findall(
+        r"(?m)^\|[^|]+\| (refuse|warn) \| (\w+) \| (\w+) \|$", (REPO / "docs/rule.md").read_text()
+    )
 
     assert rows == list(RULE.values())
 

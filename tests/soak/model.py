@@ -31,7 +31,9 @@ class Expectation:
         self.must_refuse = [cause for share in asked for cause in share.must]
         self.must_refuse += [cause for share in self.shares for cause in share.must_as_pod]
         # A read error refuses only where devhook was to give the device.
-        self.may_refuse = [c for s in asked for c in s.may if not (s.standing == VERIFIES and c.is_read_error)]
+        self.may_refuse = [
+            c for s in asked for c in s.may if not (s.standing == VERIFIES and c.is_read_error)
+        ]
         self.may_refuse += [cause for share in self.shares for cause in share.may_as_pod]
         self.granted = [device for share in self.shares for device in share.granted]
 

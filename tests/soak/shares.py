@@ -142,10 +142,14 @@ class Share:
     def vital_nodes(self, devices):
         """A plugin need not give the nodes that a device computes without."""
         shared = self.needs_if_given(devices).required.intersection(self.family.shared_nodes)
-        return {node for device in devices for node in device.telling_nodes} | shared - {"/dev/nvidia-uvm-tools"}
+        return {node for device in devices for node in device.telling_nodes} | shared - {
+            "/dev/nvidia-uvm-tools"
+        }
 
     def gaps(self, nodes, present):
-        closed = [] if self.family.owner_may_change else [n for n in nodes & present if not self.case.can_open(n)]
+        closed = (
+            [] if self.family.owner_may_change else [n for n in nodes & present if not self.case.can_open(n)]
+        )
         return [
             *(about_node(f"{node} is not in the pod", node) for node in sorted(nodes - present)),
             *(about_node(f"{node} is closed to the pod's user", node) for node in sorted(closed)),

@@ -48,7 +48,9 @@ def bundle_with(machine, family, way, policy="", **env):
     variable, name, nodes = KITS[family]
     machine.set_policy(QUIET + policy + f'\ndefaults.{variable} = "{name}"' * (way == "defaults"))
     bundle = Bundle(machine, **env, **({variable: name} if "variable" in way else {})).run_as(1000)
-    bundle.process["capabilities"]["ambient"] = bundle.process["capabilities"]["inheritable"] = ["CAP_IPC_LOCK"]
+    bundle.process["capabilities"]["ambient"] = bundle.process["capabilities"]["inheritable"] = [
+        "CAP_IPC_LOCK"
+    ]
     present = [node for node in nodes if os.path.exists(machine.path(node))]
     if way not in ("variable", "defaults"):
         bundle.grant(*present)

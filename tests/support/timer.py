@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import resource
+import subprocess
 import sys
 import time
 import traceback
@@ -52,6 +53,8 @@ def run_once(case, user, prefix=()):
         env["ENROOT_PID"] = str(os.getpid())
         for target, source in case.get("binds", {}).items():
             syscalls.mount(source, target, flags=syscalls.MS_BIND)
+    if "prepare" in case:
+        subprocess.run(case["prepare"], check=True)
     os.chdir(case.get("cwd", "/"))
     argv = [*prefix, *case["argv"]]
     said = os.memfd_create("stderr")
@@ -59,6 +62,7 @@ def run_once(case, user, prefix=()):
     os.write(giving, case.get("stdin", "").encode())
     os.close(giving)
     streams = [(os.POSIX_SPAWN_DUP2, given, 0), (os.POSIX_SPAWN_DUP2, said, 2)]
+    streams.append((os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0))
     started = time.perf_counter()
     _, status = os.waitpid(os.posix_spawn(argv[0], argv, env, file_actions=streams), 0)
     seconds = time.perf_counter() - started

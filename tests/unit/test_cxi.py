@@ -163,7 +163,9 @@ def test_auto_gives_each_gpu_its_own_nic_whoever_made_the_gpu():
 def test_auto_passes_over_a_dead_link_and_says_so():
     plan = plan_for(with_link(link=0), amd="1", cxi="auto,^0,^3")
 
-    assert nics(plan) == ["cxi2"] and ["the nearest adapter, cxi1, is down" in w for w in plan.warnings] == [True]
+    assert nics(plan) == ["cxi2"] and ["the nearest adapter, cxi1, is down" in w for w in plan.warnings] == [
+        True
+    ]
 
 
 @pytest.mark.parametrize("variable", ["FI_CXI_DEVICE_NAME", "SLINGSHOT_DEVICES"])

@@ -1,6 +1,5 @@
 """GPU, vGPU and VFIO requests."""
 
-
 import errno
 
 import pytest

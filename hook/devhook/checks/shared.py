@@ -109,8 +109,8 @@ def plugins_allocation(seen: Observation) -> Iterator[Finding]:
 def ownerless_nodes(seen: Observation) -> Iterator[Finding]:
     """Its device has lost its driver or left, or a plugin or CDI spec remembers an older number."""
     terms = seen.terms
-    doubt = next((device.doubt for device in seen.scan.devices if device.doubt and not device.nodes), "")
     for path in seen.scan.ownerless if terms.stance.giver not in (LATER, NOBODY) else ():
+        doubt = next((device.doubt for device in seen.scan.devices if device.doubt and not device.nodes), "")
         text = (
             f"the container was given it, but no {family_named(seen.grant.family).noun} of this host has it"
         )

@@ -17,7 +17,8 @@ SCHEMAS = (
 )
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(only: str = "") -> argparse.ArgumentParser:
+    """Returns a parser for just one command, which is quicker to make, or for all if `only` names none."""
     parser = argparse.ArgumentParser(
         prog="devhook",
         description="Gives a container all of its RDMA, GPU and vGPU devices, or refuses to start it.",
@@ -28,7 +29,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(
         name: str, action: str, text: str, json: bool = True, host: bool = True
-    ) -> argparse.ArgumentParser:
+    ) -> argparse.ArgumentParser | None:
+        if only not in ("", name):
+            return None
         sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         sub.set_defaults(action=action)
         if json:
@@ -41,101 +44,115 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--policy", metavar="FILE", help="use this policy file")
         return sub
 
-    sub = command("list", "listing.run", "show devices, their nodes and faults")
-    sub.add_argument("--tree", action="store_true", help="show them in the PCI tree")
+    if sub := command("list", "listing.run", "show devices, their nodes and faults"):
+        sub.add_argument("--tree", action="store_true", help="show them in the PCI tree")
 
-    sub = command("plan", "plan.run", "show what a request would get")
-    sub.add_argument("variables", nargs="+", metavar="VAR=VALUE")
-    sub.add_argument("--user", metavar="UID[:GID]", help="plan for this container user")
-    sub.add_argument("--namespace", metavar="NS", help="plan for an unprivileged pod in this namespace")
-    sub.add_argument("--rootfs", metavar="DIR", help="check this unpacked image too")
+    if sub := command("plan", "plan.run", "show what a request would get"):
+        sub.add_argument("variables", nargs="+", metavar="VAR=VALUE")
+        sub.add_argument("--user", metavar="UID[:GID]", help="plan for this container user")
+        sub.add_argument("--namespace", metavar="NS", help="plan for an unprivileged pod in this namespace")
+        sub.add_argument("--rootfs", metavar="DIR", help="check this unpacked image too")
 
-    sub = command("doctor", "doctor.run", "check that this node is healthy and the hook is wired in")
-    sub.add_argument("--quiet", action="store_true", help="print nothing, or one line fit for a drain reason")
-    sub.add_argument(
-        "--engine", action="append", choices=(*ENGINES, "none"), help="check only this engine's wiring"
-    )
+    if sub := command("doctor", "doctor.run", "check that this node is healthy and the hook is wired in"):
+        sub.add_argument(
+            "--quiet", action="store_true", help="print nothing, or one line fit for a drain reason"
+        )
+        sub.add_argument(
+            "--engine", action="append", choices=(*ENGINES, "none"), help="check only this engine's wiring"
+        )
 
-    sub = command("check", "check.run", "in a container, compare what shows with what can be opened")
-    sub.add_argument("--pid", type=int, help="check this process's container, from the host")
+    if sub := command("check", "check.run", "in a container, compare what shows with what can be opened"):
+        sub.add_argument("--pid", type=int, help="check this process's container, from the host")
 
-    sub = command("why", "why.run", "show a container's recorded refusal or warnings", host=False)
-    sub.add_argument(
-        "id",
-        nargs="?",
-        default="",
-        metavar="ID",
-        help="a container id, its start, a Slurm job, or NAMESPACE/POD (default: the last)",
-    )
+    if sub := command("why", "why.run", "show a container's recorded refusal or warnings", host=False):
+        sub.add_argument(
+            "id",
+            nargs="?",
+            default="",
+            metavar="ID",
+            help="a container id, its start, a Slurm job, or NAMESPACE/POD (default: the last)",
+        )
 
     command("ps", "ps.run", "show containers and their devices", host=False)
 
-    sub = command("metrics", "metrics.run", "print device and GPU metrics for Prometheus")
-    output = sub.add_mutually_exclusive_group()
-    output.add_argument("--textfile", metavar="FILE", help="write a node_exporter textfile")
-    output.add_argument(
-        "--listen", metavar="[HOST:]PORT", nargs="?", const="9479", help="serve (default 127.0.0.1:9479)"
-    )
-    sub.add_argument(
-        "--idle-watts", type=_watts, metavar="W", help="each GPU's idle power (default: the lowest seen)"
-    )
+    if sub := command("metrics", "metrics.run", "print device and GPU metrics for Prometheus"):
+        output = sub.add_mutually_exclusive_group()
+        output.add_argument("--textfile", metavar="FILE", help="write a node_exporter textfile")
+        output.add_argument(
+            "--listen", metavar="[HOST:]PORT", nargs="?", const="9479", help="serve (default 127.0.0.1:9479)"
+        )
+        sub.add_argument(
+            "--idle-watts", type=_watts, metavar="W", help="each GPU's idle power (default: the lowest seen)"
+        )
 
     command("snapshot", "snapshot.run", "print a scrubbed capture of this host, for --host")
 
-    sub = command("cdi", "cdi.run", "write CDI specs, for the devices whose vendors write none")
-    sub.add_argument("--output", metavar="DIR", required=True, help="such as /var/run/cdi")
-    sub.add_argument("--watch", action="store_true", help="keep them fresh")
+    if sub := command("cdi", "cdi.run", "write CDI specs, for the devices whose vendors write none"):
+        sub.add_argument("--output", metavar="DIR", required=True, help="such as /var/run/cdi")
+        sub.add_argument("--watch", action="store_true", help="keep them fresh")
 
-    for name, action, text in (
-        ("install", "install.run_install", "wire the hook into an engine"),
-        ("uninstall", "install.run_uninstall", "undo what install did"),
-    ):
-        sub = command(name, action, text, host=False)
-        if name == "install":
-            sub.add_argument(
-                "engine", choices=ENGINES, nargs="?", help="without one, renew all that is installed"
-            )
-        else:
-            sub.add_argument("engine", choices=ENGINES)
+    if install := command("install", "install.run_install", "wire the hook into an engine", host=False):
+        install.add_argument(
+            "engine", choices=ENGINES, nargs="?", help="without one, renew all that is installed"
+        )
+    if uninstall := command("uninstall", "install.run_uninstall", "undo what install did", host=False):
+        uninstall.add_argument("engine", choices=ENGINES)
+    for sub in filter(None, (install, uninstall)):
         sub.add_argument("--dry-run", action="store_true", help="only say what would change")
         sub.add_argument("--prefix", metavar="DIR", help="write under DIR and /etc, and nothing under /usr")
 
-    sub = command("slurm", "slurm.run", "drain a Slurm node that has a faulty device", json=False, host=False)
-    sub.add_argument(
-        "role", choices=("prolog", "health"), help="as slurm.conf's Prolog or HealthCheckProgram"
-    )
-    sub.add_argument("--expect", action="store_true", help="drain for a shortfall against [expect] too")
-    sub.add_argument("--no-drain", action="store_true", help="only print the reason and exit 1, as for NHC")
+    if sub := command(
+        "slurm", "slurm.run", "drain a Slurm node that has a faulty device", json=False, host=False
+    ):
+        sub.add_argument(
+            "role", choices=("prolog", "health"), help="as slurm.conf's Prolog or HealthCheckProgram"
+        )
+        sub.add_argument("--expect", action="store_true", help="drain for a shortfall against [expect] too")
+        sub.add_argument(
+            "--no-drain", action="store_true", help="only print the reason and exit 1, as for NHC"
+        )
 
-    sub = command(
+    if sub := command(
         "agent", "agent.run", "check a Kubernetes node's pods, as an NRI plugin", json=False, host=False
-    )
-    sub.add_argument(
-        "--socket", metavar="PATH", default="/var/run/nri/nri.sock", help="the runtime's, for NRI"
-    )
-    sub.add_argument("--node", metavar="NAME", help="this node's name in the cluster (default: the host's)")
-    sub.add_argument(
-        "--listen", metavar="[HOST:]PORT", default="9479", help="for metrics (default 127.0.0.1:9479)"
-    )
-    chart = sub.add_argument_group("for the Helm chart")
-    chart.add_argument("--copy-to", metavar="DIR", help="copy this build to DIR on the host, and run there")
-    chart.add_argument("--cluster-policy", metavar="JSON", default="{}", help="for a host that has no policy")
-    chart.add_argument("--daemon-set", metavar="NS/NAME", help="remove the copy when this is deleted")
-    chart.add_argument("--retire", action="store_true", help="only delete the DaemonSet, and wait for that")
-    chart.add_argument("--credentials", metavar="DIR", help=argparse.SUPPRESS)
+    ):
+        sub.add_argument(
+            "--socket", metavar="PATH", default="/var/run/nri/nri.sock", help="the runtime's, for NRI"
+        )
+        sub.add_argument(
+            "--node", metavar="NAME", help="this node's name in the cluster (default: the host's)"
+        )
+        sub.add_argument(
+            "--listen", metavar="[HOST:]PORT", default="9479", help="for metrics (default 127.0.0.1:9479)"
+        )
+        chart = sub.add_argument_group("for the Helm chart")
+        chart.add_argument(
+            "--copy-to", metavar="DIR", help="copy this build to DIR on the host, and run there"
+        )
+        chart.add_argument(
+            "--cluster-policy", metavar="JSON", default="{}", help="for a host that has no policy"
+        )
+        chart.add_argument("--daemon-set", metavar="NS/NAME", help="remove the copy when this is deleted")
+        chart.add_argument(
+            "--retire", action="store_true", help="only delete the DaemonSet, and wait for that"
+        )
+        chart.add_argument("--credentials", metavar="DIR", help=argparse.SUPPRESS)
 
-    sub = command("schema", "schema.run", "print a JSON Schema", json=False, host=False)
-    sub.add_argument("name", choices=SCHEMAS)
+    if sub := command("schema", "schema.run", "print a JSON Schema", json=False, host=False):
+        sub.add_argument("name", choices=SCHEMAS)
 
-    sub = command("prestart", "hooks.run_prestart", "run as the OCI hook")
-    sub.add_argument("--state", metavar="FILE", default="-", help="the OCI state (default: standard input)")
-    sub.add_argument("--dry-run", action="store_true", help="print the plan; needs no root and no live pid")
-    sub.add_argument("--cdi", metavar="CLASS=NAME", default="", help="only verify this CDI device")
-    sub.add_argument("--debug", action="store_true", help="log each step")
+    if sub := command("prestart", "hooks.run_prestart", "run as the OCI hook"):
+        sub.add_argument(
+            "--state", metavar="FILE", default="-", help="the OCI state (default: standard input)"
+        )
+        sub.add_argument(
+            "--dry-run", action="store_true", help="print the plan; needs no root and no live pid"
+        )
+        sub.add_argument("--cdi", metavar="CLASS=NAME", default="", help="only verify this CDI device")
+        sub.add_argument("--debug", action="store_true", help="log each step")
 
-    sub = command("enroot", "hooks.run_enroot", "run as the enroot hook", json=False, host=False)
-    sub.add_argument("--debug", action="store_true", help="log each step")
-    return parser
+    if sub := command("enroot", "hooks.run_enroot", "run as the enroot hook", json=False, host=False):
+        sub.add_argument("--debug", action="store_true", help="log each step")
+    return parser if commands.choices else build_parser()
 
 
 def _watts(text: str) -> float:
@@ -148,7 +165,7 @@ def _watts(text: str) -> float:
 
 
 def run(arguments: list[str]) -> int:
-    options = build_parser().parse_args(arguments or ["--help"])
+    options = build_parser(*arguments[:1]).parse_args(arguments or ["--help"])
     try:
         # Each command loads only its own code.
         module, _, function = options.action.partition(".")

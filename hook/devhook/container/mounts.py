@@ -104,8 +104,8 @@ def _cover(root: Root, directory: str, keep: set[str], label: str) -> None:
     if place is None:
         return
     with place:
-        entries = set(os.listdir(fd_path(place.fd)))
-        if entries <= keep:
+        entries = set(os.listdir(fd_path(place.fd)) if keep else ())
+        if keep and entries <= keep:
             return
         kept = sorted(entries & keep)
         # Mounts that the user asks for come later under enroot, and may need a mount point in /dev.

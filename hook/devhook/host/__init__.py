@@ -13,15 +13,15 @@ Stat = tuple[int, int, int, int]
 _MAX_LINKS = 40
 
 
-def resolve(path: str, readlink: Callable[[str], str], follow_last: bool = True) -> str:
-    """realpath, over any source of links."""
-    pending, resolved, links = path.split("/")[::-1], "", 0
+def resolve(path: str, readlink: Callable[[str], str], start: str = "") -> str:
+    """Is realpath over any source of links. `start` is a real directory that the path is under."""
+    pending, resolved, links = path.split("/")[::-1], start.rstrip("/"), 0
     while pending and links <= _MAX_LINKS:
         name = pending.pop()
         if name == "..":
             resolved = resolved.rpartition("/")[0]
         elif name not in ("", "."):
-            if (pending or follow_last) and (target := readlink(f"{resolved}/{name}")):
+            if target := readlink(f"{resolved}/{name}"):
                 links += 1
                 resolved = "" if target.startswith("/") else resolved
                 pending += target.split("/")[::-1]

@@ -5,8 +5,8 @@ import os
 import stat
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from devhook.formats.documents import load_json
 from devhook.formats.schema import COUNT, TEXT, array, mapping, nullable, record
@@ -32,8 +32,7 @@ _LEDGER = record(
 )
 
 
-@dataclass(frozen=True)
-class Content:
+class Content(NamedTuple):
     """A file's text and mode, or a link's target."""
 
     text: str
@@ -77,13 +76,13 @@ class Ledger:
             before = (
                 entry["before"]
                 if entry and self._is_ours(path, current, changes)
-                else current and asdict(current)
+                else current and current._asdict()
             )
             dependants = (self.files.get(later, {}).get("engines", ()) for later in list(wanted)[position:])
             self.files[path] = {
                 "engines": sorted({engine}.union(*dependants)),
                 "before": before,
-                "after": asdict(content),
+                "after": content._asdict(),
             }
             if current != content:
                 changes[path] = content
@@ -115,11 +114,13 @@ class Ledger:
     def changed_by_others(self, path: str) -> Content | None:
         current = content_of(path)
         return (
-            current if current and not current.link and asdict(current) != self.files[path]["after"] else None
+            current
+            if current and not current.link and current._asdict() != self.files[path]["after"]
+            else None
         )
 
     def rebase(self, path: str, before: Content, after: Content) -> None:
-        self.files[path] |= {"before": asdict(before), "after": asdict(after)}
+        self.files[path] |= {"before": before._asdict(), "after": after._asdict()}
 
     def original(self, path: str) -> Content | None:
         before = self.files.get(path, {}).get("before")
@@ -137,8 +138,8 @@ class Ledger:
             points_at_package(written) or not points_at_package(current.text)
         )
         if edited:
-            changes[f"{os.path.dirname(LEDGER)}/{os.path.basename(path)}.saved"] = replace(
-                current, mode=_PRIVATE
+            changes[f"{os.path.dirname(LEDGER)}/{os.path.basename(path)}.saved"] = current._replace(
+                mode=_PRIVATE
             )
         return edited
 

@@ -7,8 +7,6 @@ import subprocess
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import tomlkit
-
 from devhook.errors import BadInput
 from devhook.formats.documents import parse_toml
 from devhook.linux.child import callers_environment, find_program
@@ -116,6 +114,8 @@ def _set(table: Any, path: tuple[str, ...], value: str) -> None:
 
 def _edited(text: str, change: Callable[[Any], None]) -> str:
     """The same change to plain data says what the edited text must mean."""
+    import tomlkit
+
     expected = parse_toml(text.removeprefix("\ufeff"), "containerd's configuration")
     document = tomlkit.parse(text.removeprefix("\ufeff"))
     change(expected)

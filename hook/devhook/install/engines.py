@@ -5,8 +5,7 @@ import json
 import os
 import shutil
 import tomllib
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from devhook.errors import BadInput
 from devhook.install.guards import HOOK_JSON
@@ -16,8 +15,7 @@ from devhook.linux.files import read_document
 DEFAULT_HOOKS = "/usr/share/containers/oci/hooks.d"
 
 
-@dataclass(frozen=True)
-class OciEngine:
+class OciEngine(NamedTuple):
     # Later files override earlier ones.
     configs: tuple[str, ...]
     table: str

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from importlib.resources import files
+from pathlib import Path
 
 from devhook.families import node_prefixes, variables
 from devhook.linux.child import own_command
@@ -32,7 +32,7 @@ def points_at_package(text: str) -> bool:
 
 
 def shipped(name: str) -> str:
-    return files("devhook.install").joinpath(name).read_text()
+    return Path(__file__).with_name(name).read_text()
 
 
 def for_registry(script: str) -> str:

@@ -30,7 +30,7 @@ def checked(result: int, subject: str) -> int:
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    names = (os.fsencode(text) or None for text in (source, target, kind))
+    names = os.fsencode(source) or None, os.fsencode(target), kind.encode() or None
     checked(libc.mount(*names, ctypes.c_ulong(flags), options.encode() or None), "mount")
 
 

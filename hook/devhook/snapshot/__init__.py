@@ -13,24 +13,39 @@ FORMAT = 1
 DENIALS = {"cgroup": errno.EPERM, "mode": errno.EACCES}
 
 
-class SnapshotHost(Host):
+class StillHost(Host):
+    """A host that is taken not to change, so that each path is resolved once."""
+
+    def __init__(self, link: Callable[[str], str]) -> None:
+        """`link` returns the target of a link in a real directory, or ""."""
+        self._link, self._real = link, {"": "/"}
+
+    def realpath(self, path: str) -> str:
+        if path not in self._real:
+            directory, _, name = path.rpartition("/")
+            # Recursion has its limit, and a snapshot's paths have none.
+            is_shallow = directory.count("/") < 64
+            start = self.realpath(directory) if is_shallow else resolve(directory, self._link)
+            self._real[path] = resolve(name, self._link, start)
+        return self._real[path]
+
+    def readlink(self, path: str) -> str:
+        directory, _, name = path.rpartition("/")
+        return self._link(f"{self.realpath(directory).rstrip('/')}/{name}")
+
+
+class SnapshotHost(StillHost):
     def __init__(self, snapshot: Json) -> None:
+        super().__init__(lambda path: snapshot["links"].get(path, ""))
         self.snapshot = snapshot
         self._files: dict[str, str] = snapshot["files"]
-        self._links: dict[str, str] = snapshot["links"]
         self._nodes: Json = snapshot["nodes"]
         directories = snapshot.get("directories", [])
         self._children: dict[str, set[str]] = defaultdict(set, {path: set() for path in directories})
-        for path in (*directories, *self._files, *self._links, *self._nodes):
+        for path in (*directories, *self._files, *snapshot["links"], *self._nodes):
             while path.strip("/"):
                 path, name = os.path.split(path.rstrip("/"))
                 self._children[path].add(name)
-
-    def realpath(self, path: str) -> str:
-        return resolve(path, self._link)
-
-    def _link(self, path: str) -> str:
-        return self._links.get(path, "")
 
     def read(self, path: str) -> str:
         self._fail_if_recorded(path)
@@ -43,9 +58,6 @@ class SnapshotHost(Host):
     def entries(self, path: str) -> list[str]:
         self._fail_if_recorded(path)
         return sorted(self._children.get(self.realpath(path), ()))
-
-    def readlink(self, path: str) -> str:
-        return self._link(resolve(path, self._link, follow_last=False))
 
     def stat(self, path: str) -> Stat | None:
         path = self.realpath(path)

@@ -6,11 +6,12 @@ import re
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
 from devhook.errors import BadInput
 from devhook.families import FAMILIES, family_named, node_prefixes
-from devhook.host import Host, Stat, resolve
+from devhook.host import Host, Stat
 from devhook.inventory import Inventory
 from devhook.model import Json
 from devhook.model.spec import Spec
@@ -18,32 +19,29 @@ from devhook.plan import make_plan
 from devhook.plan.target import Target
 from devhook.policy import Policy
 from devhook.request import Request
-from devhook.snapshot import DENIALS, FORMAT
+from devhook.snapshot import DENIALS, FORMAT, StillHost
 from devhook.survey import Survey
 
 T = TypeVar("T")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 # udev can name a device after its MAC address or GUID: enx..., ibx..., rocex...
-_ADDRESS_IN_NAME = re.compile(r"(?<=[a-z]x)[0-9a-f]{12,40}")
+_ADDRESS_IN_NAME = re.compile(r"x(?<=[a-z]x)([0-9a-f]{12,40})")
 
 
-class Recorder(Host):
+class Recorder(StillHost):
     def __init__(self, host: Host) -> None:
+        super().__init__(cache(self._note_link))
         self.host = host
         self.reports = [family.reports() for family in FAMILIES]
         self.directories: set[str] = set()
         self.snapshot: Json = {"files": {}, "links": {}, "nodes": {}}
+        # Several plans look at the same files.
+        vars(self).update({look.__name__: cache(look) for look in (self.read, self.entries, self.stat)})
 
     def _note_link(self, path: str) -> str:
         if target := self.host.readlink(path):
             self.snapshot["links"][path] = target
         return target
-
-    def realpath(self, path: str) -> str:
-        return resolve(path, self._note_link)
-
-    def readlink(self, path: str) -> str:
-        return self._note_link(resolve(path, self._note_link, follow_last=False))
 
     def _noting_error(self, read: Callable[[str], T], path: str) -> T:
         try:
@@ -154,10 +152,13 @@ def _look_at_everything(host: Host, policy: Policy) -> None:
 def _scrubbed(snapshot: Json, keep: set[str]) -> Json:
     """Number what identifies hardware, in an order that sorts as before."""
     text = json.dumps(snapshot)
-    uuids = sorted({uuid.lower() for uuid in _UUID.findall(text)} - keep)
+    # A search of the whole text for something with no fixed start would take longer than all the rest.
+    uuids = sorted(
+        {uuid.lower() for part in text.split('"') if "-" in part for uuid in _UUID.findall(part)} - keep
+    )
     stand_ins = {uuid: f"00000000-0000-0000-0000-{number:012x}" for number, uuid in enumerate(uuids, 1)}
-    text = _UUID.sub(lambda match: stand_ins.get(match[0].lower(), match[0]), text)
+    text = _UUID.sub(lambda match: stand_ins.get(match[0].lower(), match[0]), text) if uuids else text
     addresses = sorted(set(_ADDRESS_IN_NAME.findall(text)))
-    text = _ADDRESS_IN_NAME.sub(lambda match: f"{addresses.index(match[0]) + 1:012x}", text)
+    text = _ADDRESS_IN_NAME.sub(lambda match: f"x{addresses.index(match[1]) + 1:012x}", text)
     scrubbed: Json = json.loads(text)
     return scrubbed

@@ -94,7 +94,7 @@ def _sysfs_covers(adapters: Sequence[Device], shown: set[Device]) -> Covers:
         for entry in adapter_of(device).entries:
             directory, _, name = entry.rpartition("/")
             for listing in (directory, f"/sys/class/{directory.rpartition('/')[2]}"):
-                names = keep.setdefault(listing, {"abi_version"})
+                names = keep.setdefault(listing, set() if listing == directory else {"abi_version"})
                 if is_shown:
                     names.add(name)
                 else:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from devhook.families.rdma import NODES, RDMA_SET_UP, RDMA_VARIABLE
+from devhook.families.rdma import NODES, RDMA, RDMA_SET_UP, RDMA_VARIABLE
 from devhook.families.rdma.adapter import (
     CLASS,
     VERBS,
@@ -57,7 +57,8 @@ def _rates(row: Json) -> str:
 
 def _examine(host: Host, seen: Observation, peers: Peers) -> Iterator[Finding]:
     scan, terms = seen.scan, seen.terms
-    for subject, node in needs(seen.held, scan, terms).nodes:
+    shared = [(RDMA.every_device, node) for node in scan.shared if seen.held]
+    for subject, node in (*needs(seen.held, scan, terms).nodes, *shared):
         if not (node.fault or node.optional or node.mode & 0o066):
             text = f"{node.path} has mode {node.mode:04o}, so only its owner's containers can start"
             yield RDMA_SET_UP.finding(subject, text, "install rdma-core's udev rules")

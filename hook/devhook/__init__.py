@@ -3,4 +3,4 @@
 Imports are most of what a start costs, so what only some starts need is imported where it is used.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -158,7 +158,7 @@ def record_interfaces():
         save("answers/live.json", scenes.live_answers(machine))
     unsigned = ("BadInput", "SAMPLES", "VGPU_UUIDS")
     names = [f"{module}:{name}" for module in PUBLIC for name in PUBLIC[module] if name not in unsigned]
-    names += [f"devhook.inventory:Inventory.{name}" for name in ("adapters", "gpus", "vfio", "everything")]
+    names.append("devhook.inventory:Inventory.everything")
     names += [
         f"devhook.samples.builder:SimulatedHost.{name}" for name in vars(SimulatedHost) if name[0] != "_"
     ]

@@ -247,7 +247,7 @@ def test_event_that_cannot_be_posted_is_tried_again_and_holds_up_no_other(monkey
         record | {"id": "b", "time": "2020"}
     ]
     monkeypatch.setattr(
-        pod_events, "read_records", lambda uid, kind, _: records if kind == "warnings" else []
+        pod_events, "read_records", lambda uid, kind, _: [(each,) for each in records if kind == "warnings"]
     )
     events = pod_events.PodEvents(Cluster(), {name: PodContainer(name, "", "", "") for name in "ab"})
 

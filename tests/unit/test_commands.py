@@ -194,7 +194,7 @@ def test_snapshot_replays_every_plan(sample):
             replayed.edits.covers,
             replayed.warnings,
         )
-        assert (live.files, live.problems) == (replayed.files, replayed.problems)
+        assert (live.edits.files, live.problems) == (replayed.edits.files, replayed.problems)
 
 
 def test_snapshot_holds_nothing_that_identifies_the_machine():

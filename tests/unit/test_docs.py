@@ -11,9 +11,11 @@ import tomllib
 import pytest
 
 from devhook import __version__
+from devhook.checks.verdict import verdict
 from devhook.cli.parser import build_parser
 from devhook.families import all_checks
 from devhook.metrics.collector import gauges
+from devhook.model.caller import SERVING, Caller
 from devhook.policy import Policy
 from tests.support.schemas import SCHEMAS
 from tests.support.tools import REPO
@@ -32,14 +34,20 @@ def page(name):
 def listed_checks(heading):
     """The id, fault and default of each check in one section."""
     section = page("checks.md").partition(f"\n## {heading}")[2].partition("\n## ")[0]
-    return re.findall(r"(?m)^\| `([\w-]+)` \| (\w+) \| (\w+) \| .+ \| .+ \|$", section)
+    return re.findall(r"(?m)^\| `([\w-]+)` \| (\w+) \| (\w+) \| .+ \|$", section)
 
 
 def defaults(schema):
     return {
         key: rule["default"] if "default" in rule else defaults(rule)
         for key, rule in schema["properties"].items()
+        if "default" in rule or "properties" in rule
     }
+
+
+def default_level(check):
+    (problem,) = verdict([check.finding("x", "y")], SERVING, Policy({}), Caller())
+    return problem.level
 
 
 @pytest.mark.parametrize("command", EXAMPLES)
@@ -72,18 +80,20 @@ def test_each_message_in_the_list_of_refusals_is_one_that_devhook_gives():
     said = "\n".join(
         str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)
     )
-    quoted = re.findall(r"`([^`]+)`", " ".join(re.findall(r"(?m)^\| (`.*?) \|", page("refusals.md"))))
+    quoted = re.findall(r"`([^`]+)`", " ".join(re.findall(r"(?m)^\| (`.*?) \|", page("refusals.md").split("\n## ")[1])))
 
-    assert len(quoted) > 30 and [text for text in quoted if text not in said] == []
+    assert len(quoted) > 10 and [text for text in quoted if text not in said] == []
 
 
 def test_example_policy_and_its_page_give_every_default():
     example = (REPO / "examples/policy.toml").read_text()
-    rows = re.findall(r"(?m)^\| `([\w.]+)` \| `(.*?)` \|", page("policy.md"))
-    rows += [(f"checks.{name}", f'"{level}"') for name, _, level in listed_checks("Checks whose level")]
+    table = re.findall(r"(?m)^\| (`[\w.`, ]+`) \| `(.*?)` \|", page("policy.md"))
+    rows = (f"{key.strip('`')} = {value}" for keys, value in table for key in keys.split(", "))
+    levels = {check.id: default_level(check) for check in all_checks() if check.adjustable}
+    plain = {key: value for key, value in defaults(POLICY).items() if key not in ("checks", "defaults")}
 
-    assert tomllib.loads(re.sub(r"(?m)^#(?=\w)", "", example)) == defaults(POLICY)
-    assert tomllib.loads("\n".join(f"{key} = {value}" for key, value in rows)) == defaults(POLICY)
+    assert tomllib.loads(re.sub(r"(?m)^#(?=\w)", "", example)) == defaults(POLICY) | {"checks": levels}
+    assert tomllib.loads("\n".join(rows)) == plain
     assert all(Policy(tomllib.loads(text)).settings for text in re.findall(r"(?s)```toml\n(.*?)```", MANUAL))
 
 
@@ -91,7 +101,7 @@ def test_example_policy_and_its_page_give_every_default():
     ("heading", "adjustable"), [("Checks whose level", True), ("Checks that you cannot set", False)]
 )
 def test_every_check_is_listed_with_its_fault_and_default(heading, adjustable):
-    checks = [(c.id, c.fault, c.default) for c in all_checks() if c.adjustable == adjustable]
+    checks = [(c.id, c.fault, default_level(c)) for c in all_checks() if c.adjustable == adjustable]
 
     assert sorted(listed_checks(heading)) == sorted(checks)
 

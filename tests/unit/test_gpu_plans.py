@@ -11,7 +11,7 @@ from devhook.samples import VGPU_UUIDS, gpu_node, vgpu
 from devhook.samples.builder import DRIVER_VERSION, MAJORS, SimulatedHost
 from devhook.snapshot import SnapshotHost
 from devhook.snapshot.capture import capture
-from tests.support.plans import chosen, given, plan_for, refused
+from tests.support.plans import audits, chosen, given, plan_for, refused
 
 THIRD = "GPU-5a3c9e12-7b2d-4f60-8c11-0d9e8f7a6b5c"
 TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"

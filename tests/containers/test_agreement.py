@@ -147,5 +147,22 @@ def test_check_agrees_with_the_start_of_a_pod_that_has_the_same_nodes(scene):
 
         own = [each for each in check["problems"] if "mlx5_1" not in each["subject"]]
         opens = bool(check["usable"])
-        assert (bool(own) or not opens) == is_refused, (family, check, start)
+        assert (bool(own) or not opens) == is_refused, json.dumps((family, policy, check, start))
         assert not opens or causes(own or check["warnings"]) == recorded(start)[1]
+
+
+def test_dry_run_applies_a_default(machine):
+    machine.set_policy('defaults.MELLANOX_VISIBLE_DEVICES = "mlx5_4"')
+    bundle = Bundle(machine)
+    bundle.save()
+
+    assert [device["name"] for device in machine.json(*dry_run(machine, bundle))["devices"]] == ["mlx5_4"]
+
+
+def test_check_plan_and_doctor_all_fail_without_a_required_umad_node(machine):
+    machine.set_policy('rdma.umad = "required"')
+    machine.path("/dev/infiniband/umad4").unlink()
+
+    for command in (["check"], ["plan", "MELLANOX_VISIBLE_DEVICES=4"], ["doctor", "--engine=none"]):
+        done = machine.devhook(*command)
+        assert done.returncode == 1 and "umad4 is missing" in done.stdout, command

@@ -1,5 +1,6 @@
 """AMD GPUs and Slingshot NICs in real containers."""
 
+import json
 import os
 import shutil
 
@@ -108,7 +109,7 @@ def test_closed_render_node_from_another_tool_is_hidden_or_warned_of(node):
     served = Bundle(node).grant(*BY_TOOLKIT).run_as(USER)
 
     assert usable(injected.run()) == WHOLE - {"cxi1"}
-    assert ["ROCm will find no GPU" in line for line in warnings(served.run())] == [True]
+    assert ["is closed to the container's user" in line for line in warnings(served.run())] == [True] * 2
     for device in served.linux["devices"]:
         device["gid"] = USER
     assert warnings(served.run()) == []
@@ -125,33 +126,33 @@ def test_volume_of_nodes_that_the_cgroup_denies_draws_no_warning(node):
 
 @pytest.mark.parametrize("route", ["hook", "wrapper", "pod"])
 def test_beside_another_tool_it_only_verifies(node, route):
-    bundle = Bundle(node, AMD_VISIBLE_DEVICES="1,2,9", CXI_VISIBLE_DEVICES="all").grant(
-        *BY_TOOLKIT, "/dev/cxi1"
-    )
-    add_libcxi(node, bundle.rootfs)
-    {"hook": lambda: None, "wrapper": bundle.through_wrapper, "pod": bundle.in_pod}[route]()
+    def start(gpus):
+        bundle = Bundle(node, AMD_VISIBLE_DEVICES=gpus, CXI_VISIBLE_DEVICES="all").grant(
+            *BY_TOOLKIT, "/dev/cxi1"
+        )
+        add_libcxi(node, bundle.rootfs)
+        {"hook": lambda: None, "wrapper": bundle.through_wrapper, "pod": bundle.in_pod}[route]()
+        return bundle.run()
 
-    done = bundle.run()
-
-    assert (usable(done), warned(done)) == (WHOLE, ["granted-by-others", "request-reading"])
-    node.set_policy('[checks]\ngranted-by-others = "refuse"\n')
-    assert "renderD130 is missing" in refusal(bundle.run())
+    assert (usable(done := start("all")), warned(done)) == (WHOLE, [])
+    assert "renderD130 is missing" in refusal(start("1,2"))
+    assert "no such device" in refusal(start("1,9"))
     node.set_policy("broken =")
-    assert usable(bundle.run()) == WHOLE
+    assert usable(start("1")) == WHOLE
 
 
-def test_half_a_gpu_from_another_tool_draws_a_warning(node):
+def test_half_a_gpu_from_another_tool_refuses_a_pod_and_warns_others(node):
     without_kfd = Bundle(node, AMD_VISIBLE_DEVICES="all").in_pod().grant("/dev/dri/renderD129")
 
-    assert ["/dev/kfd is missing" in line for line in warnings(without_kfd.run())] == [True]
+    assert "/dev/kfd is missing" in refusal(without_kfd.run())
     assert ["no GPU's render node" in line for line in warnings(Bundle(node).grant("/dev/kfd").run())] == [
         True
     ]
     assert warnings(Bundle(node).grant("/dev/dri/renderD129").run()) == []
 
 
-def test_host_without_the_hardware_starts_the_container_even_with_a_broken_policy(machine):
-    env = {"AMD_VISIBLE_DEVICES": "0-99999", "CXI_VISIBLE_DEVICES": "cxi0"}
+def test_all_on_a_host_without_the_hardware_starts_even_with_a_broken_policy(machine):
+    env = {"AMD_VISIBLE_DEVICES": "all", "CXI_VISIBLE_DEVICES": "all"}
     machine.set_policy("broken =")
 
     for done in (
@@ -159,7 +160,7 @@ def test_host_without_the_hardware_starts_the_container_even_with_a_broken_polic
         Bundle(machine, **env).through_wrapper().run(),
         Enroot(machine).start(**env),
     ):
-        assert warned(done) == ["request-reading"] * 2
+        assert warned(done) == ["set-up"]
 
 
 def test_broken_policy_refuses_where_devhook_would_give_the_devices(node):
@@ -190,11 +191,8 @@ def test_running_container_shows_in_ps_metrics_and_check(node):
     assert "/dev/kfd is missing" in node.devhook("check", "--pid", pid).stdout
 
 
-@pytest.mark.parametrize(
-    "env", [{"AMD_VISIBLE_DEVICES": "none"}, {"CXI_VISIBLE_DEVICES": "none"}, {"AMD_VISIBLE_DEVICES": "9"}]
-)
+@pytest.mark.parametrize("env", [{"AMD_VISIBLE_DEVICES": "none"}, {"CXI_VISIBLE_DEVICES": "none"}])
 def test_value_that_gives_nothing_is_stopped_by_no_broken_policy_or_restore(node, env):
-    node.write("/usr/local/bin/amd-container-runtime", "")
     assert " restore --image-path " in restore(passing_on_to_echo(Bundle(node, **env))).stdout
 
     node.set_policy("broken =")
@@ -202,15 +200,15 @@ def test_value_that_gives_nothing_is_stopped_by_no_broken_policy_or_restore(node
 
 
 def test_wrapper_leaves_the_gpus_to_the_toolkit_that_it_calls(node):
-    bundle = Bundle(node, AMD_VISIBLE_DEVICES="1,7").through_wrapper()
-    assert "no such device" in refusal(bundle.run())
-
     toolkit = node.write("/srv/work/amd-container-runtime", "#!/bin/sh\necho called\n", 0o755)
-    bundle.runtime[1] = f"--devhook-runtime={toolkit}"
+    bundle, mistaken = (Bundle(node, AMD_VISIBLE_DEVICES=value).through_wrapper() for value in ("1", "1,7"))
+    bundle.runtime[1] = mistaken.runtime[1] = f"--devhook-runtime={toolkit}"
+
     assert bundle.run().stdout == "called\n"
+    config = json.loads(node.path(f"{bundle.directory}/config.json").read_text())
+    assert config["linux"]["resources"] == bundle.linux["resources"]
+    assert "no such device" in refusal(mistaken.run())
 
 
-def test_hosts_dev_keeps_every_gpu_where_an_entry_names_none(node):
-    done = Enroot(node).start(AMD_VISIBLE_DEVICES="1,9")
-
-    assert {"dri/renderD128", "dri/renderD129"} <= usable(done) and warned(done) == ["request-reading"]
+def test_entry_that_names_no_gpu_refuses_in_the_hosts_dev_too(node):
+    assert "'9': no such device" in refusal(Enroot(node).start(AMD_VISIBLE_DEVICES="1,9"))

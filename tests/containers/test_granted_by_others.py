@@ -1,4 +1,4 @@
-"""Containers that hold a device and set no variable, or `void`: checked and recorded, and rarely refused."""
+"""Containers that hold a device and set no variable, or `void`: checked and recorded, and judged by the rule."""
 
 import os
 
@@ -27,8 +27,10 @@ def listed(machine, **who):
 
 @both_routes
 @pytest.mark.parametrize("env", [{}, {"MELLANOX_VISIBLE_DEVICES": "void"}], ids=["unset", "void"])
-def test_plugin_that_gives_no_rdma_cm_is_warned_of_and_listed(machine, wrapped, env):
+def test_pod_with_no_rdma_cm_is_refused_or_by_policy_warned_and_listed(machine, wrapped, env):
     bundle = with_verbs(holding(machine, "/dev/infiniband/uverbs0", wrapped=wrapped, **env)).in_pod()
+    assert first_line(bundle.run()).endswith("(rdma_cm is missing)")
+    machine.set_policy('checks.granted-by-others = "warn"')
 
     (warning,) = warnings(bundle.run())
     assert "rdma_cm is missing" in warning and warning.endswith("[granted-by-others]")
@@ -37,34 +39,43 @@ def test_plugin_that_gives_no_rdma_cm_is_warned_of_and_listed(machine, wrapped, 
 
 
 @both_routes
-def test_cdi_spec_with_a_stale_uvm_major_warns_or_refuses_by_policy(simulate, wrapped):
+def test_cdi_spec_with_a_stale_uvm_major_refuses_unless_policy_lets_it_off(simulate, wrapped):
     machine = simulate(gpu_node())
     bundle = holding(machine, *GPU_NODES, wrapped=wrapped, NVIDIA_VISIBLE_DEVICES="void")
     assert warned(bundle.run()) == []
     bundle.linux["devices"][2]["major"] = bundle.linux["resources"]["devices"][3]["major"] = 499
 
+    assert first_line(bundle.run()).endswith("(nvidia-uvm is stale)")
+    machine.set_policy('checks.granted-by-others = "warn"')
     (warning,) = warnings(bundle.run())
     assert "nvidia-uvm is stale" in warning and warning.endswith("[granted-by-others]")
-    machine.set_policy('checks.granted-by-others = "refuse"')
-    assert first_line(bundle.run()).endswith("(nvidia-uvm is stale)")
     machine.set_policy('checks.granted-by-others = "ignore"')
     assert warned(bundle.run()) == []
 
 
-def test_vgpu_without_the_vfio_control_node_warns(simulate):
+def test_vgpu_without_the_vfio_control_node_warns_and_refuses_a_pod(simulate):
     machine = simulate(vgpu())
-    bundle = holding(machine, "/dev/vfio/70").in_pod()
+    bundle = holding(machine, "/dev/vfio/70")
 
+    assert first_line(holding(machine, "/dev/vfio/70").in_pod().run()).endswith("(vfio is missing)")
     assert warned(bundle.run()) == ["granted-by-others"]
     bundle.start()
     assert listed(machine) == [(bundle.name, [VGPU_UUIDS[0]])]
 
 
-@pytest.mark.parametrize(("bdf", "expected"), [("0000:82:00.0", []), ("0000:82:00.1", ["granted-by-others"])])
-def test_plugins_variable_must_name_the_device_that_it_gave(machine, bdf, expected):
-    bundle = with_verbs(holding(machine, *plugin_nodes(4), PCIDEVICE_NVIDIA_COM_RDMA=bdf)).in_pod()
+def test_plugins_variable_must_name_the_device_that_it_gave(machine):
+    def start(bdf):
+        return with_verbs(holding(machine, *plugin_nodes(4), PCIDEVICE_NVIDIA_COM_RDMA=bdf)).in_pod().run()
 
-    assert warned(bundle.run()) == expected
+    assert warned(start("0000:82:00.0")) == []
+    assert "names it, but the container has 0000:82:00.0 (mlx5_4)" in first_line(start("0000:82:00.1"))
+
+
+def test_pod_with_another_vfio_group_than_its_plugin_names_is_refused(simulate):
+    machine = simulate(vgpu())
+    pod = holding(machine, "/dev/vfio/70", "/dev/vfio/vfio", MDEV_PCI_RESOURCE_X=VGPU_UUIDS[1]).in_pod()
+
+    assert "MDEV_PCI_RESOURCE_X names it" in first_line(pod.run())
 
 
 def test_volume_with_no_rules_is_one_warning_for_all_of_its_nodes(machine):
@@ -74,21 +85,19 @@ def test_volume_with_no_rules_is_one_warning_for_all_of_its_nodes(machine):
 
 
 @both_routes
-def test_plugins_adapter_that_stayed_in_the_hosts_network_namespace_warns(machine, wrapped):
+def test_plugins_adapter_that_stayed_in_the_hosts_network_namespace_refuses(machine, wrapped):
     machine.write("/sys/module/ib_core/parameters/netns_mode", "N\n")
     bundle = with_verbs(holding(machine, *plugin_nodes(4), wrapped=wrapped)).in_pod()
     bundle.linux["namespaces"].append({"type": "network"})
 
-    (warning,) = warnings(bundle.run())
-
-    assert "in another network namespace" in warning and warning.endswith("[granted-by-others]")
+    assert "in another network namespace" in first_line(bundle.run())
 
 
 @pytest.mark.parametrize(
     ("policy", "outcomes"),
     [
         ('deny = ["mlx5_4"]', ["refused", "granted-by-others", "granted-by-others"]),
-        ('rdma.umad = "required"', ["refused", "refused", "granted-by-others"]),
+        ('rdma.umad = "required"', ["refused"] * 3),
         ('rdma.issm = "never"', ["withheld"] * 3),
         ("expect.rdma = 7", ["", "expect", ""]),
     ],
@@ -103,16 +112,16 @@ def test_policy_holds_for_a_pod_as_far_as_it_asks_for_its_adapter(machine, polic
 
 
 @both_routes
-def test_only_the_checks_table_refuses_a_container_with_no_variable(simulate, wrapped):
+def test_container_with_no_variable_is_refused_for_a_warning_only_by_a_level_in_the_policy(simulate, wrapped):
     machine = simulate(hosts.unplug(six_adapters(), "mlx5_4"))
     bundle = limit_memlock(with_verbs(holding(machine, *plugin_nodes(4), wrapped=wrapped)))
-    strict = 'deny = ["mlx5_4"]\n[rdma]\nport_down = "refuse"\nlow_memlock = "refuse"\numad = "required"\n'
 
-    machine.set_policy(strict + "[expect]\nrdma = 9\n")
+    machine.set_policy('deny = ["mlx5_4"]\nrdma.umad = "required"\nexpect.rdma = 9\n')
     assert set(warned(bundle.run())) == {"granted-by-others", "memlock", "port-down"}
-    for broken in ("[rdma", 'checks.port-down = "refuse"\nunknown = 1'):
-        machine.set_policy(broken)
-        assert warned(bundle.run()) == ["memlock", "port-down"]
+    machine.set_policy("[rdma")
+    assert warned(bundle.run()) == ["memlock", "port-down", "set-up"]
+    machine.set_policy('rdma.port_down = "refuse"')
+    assert "no active port" in first_line(bundle.run())
     machine.set_policy('checks.port-down = "refuse"')
     assert "no active port" in first_line(bundle.run())
 

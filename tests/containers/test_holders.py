@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from devhook.linux.process import start_time
 from devhook.samples import VGPU_UUIDS
 from devhook.samples.builder import SimulatedHost
+from tests.support.busy_node import add_ended_jobs
 from tests.support.cases import FIFTH
 from tests.support.driver import install_libraries, nvml_reports
 from tests.support.enroot import Enroot
@@ -335,3 +336,10 @@ def test_killed_hooks_temporary_files_are_swept_and_a_live_writers_stay(machine,
         Bundle(machine, MELLANOX_VISIBLE_DEVICES=value).run()
 
     assert list(machine.path("/run/devhook").rglob("*.tmp")) == [live]
+
+
+def test_ps_sweeps_the_records_of_ended_jobs(machine):
+    add_ended_jobs(machine, 20)
+
+    assert machine.json("ps") == {"containers": []}
+    assert list(machine.path("/run/devhook/grants").iterdir()) == []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from devhook.samples import six_adapters
+from devhook.samples import SimulatedHost, six_adapters
 from tests.support.machine import USER
 from tests.support.oci import ALLOW_ALL, PROBE, Bundle, nodes, refusal
 
@@ -47,3 +47,16 @@ def test_gpu_indices_count_within_the_job(simulate, enroot_on):
     assert set(nodes(start("2"))) == {"nvidia4", "nvidiactl"}
     assert "2 = 0000:14:00.0 (nvidia4), 3 = 0000:15:00.0 (nvidia5)" in refusal(start("4"))
     assert machine.devhook("plan", "NVIDIA_VISIBLE_DEVICES=4", user=USER).returncode == 1
+
+
+def test_check_passes_a_job_that_has_one_gpu_of_four(simulate):
+    host = SimulatedHost()
+    host.nvidia_driver()
+    for number in range(4):
+        host.gpu(f"0000:1{number}:00.0")
+    machine = simulate(host)
+    confine(machine, *(f"/dev/nvidia{n}" for n in (0, 1, 3)))
+
+    done = machine.devhook("check", env={"SLURM_JOB_ID": "7"})
+
+    assert (done.returncode, done.stdout) == (0, "Every device that shows is usable: /dev/nvidia2\n")

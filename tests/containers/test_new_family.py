@@ -19,10 +19,10 @@ TOYS = """for n in /dev/toy*; do (: <>$n) 2>&1 | grep -q "No such device" && ech
 
 
 @pytest.fixture
-def machine(simulate):
+def machine(simulate, request):
     host = SimulatedHost()
-    for number in range(2):
-        entry = host.function(f"0000:1{number}:00.0", "1234:0001", "0x120000", "toy") + f"/toy/toy{number}"
+    for number in range(getattr(request, "param", 2)):
+        entry = host.function(f"0000:1{number:x}:00.0", "1234:0001", "0x120000", "toy") + f"/toy/toy{number}"
         host.write(entry, dev=f"{MAJOR}:{number}", celsius=40 + 50 * number)
         host.link(f"/sys/class/toy/toy{number}", entry)
         host.node(f"/dev/toy{number}", MAJOR, number)
@@ -57,6 +57,25 @@ def test_container_gets_a_whole_toy_or_is_refused(machine, route):
     assert "(toyctl is missing)" in refusal(bundle.run(TOYS))
 
 
+@pytest.mark.parametrize("machine", [16], indirect=True)
+def test_index_is_the_number_in_its_name(machine):
+    assert [device["name"] for device in machine.json("plan", "TOY_DEVICES=2,10")["devices"]] == [
+        "toy2",
+        "toy10",
+    ]
+
+
+def test_all_leaves_out_a_toy_that_the_cgroup_denies(machine):
+    snapshot = json.loads(machine.devhook("snapshot", check=True).stdout)
+    snapshot["nodes"]["/dev/toy0"]["denied"] = "cgroup"
+    host = machine.write("/srv/work/host.json", json.dumps(snapshot))
+
+    assert [each["name"] for each in machine.json("plan", "--host", host, "TOY_DEVICES=all")["devices"]] == [
+        "toy1"
+    ]
+    assert "outside this job's cgroup" in machine.devhook("plan", "--host", host, "TOY_DEVICES=0").stdout
+
+
 def test_enroot_job_gets_it_through_the_installed_guard(machine):
     enroot = Enroot(machine)
     enroot.add_hook("99-devhook.sh", installed_guard(machine, "enroot", "/etc/enroot/hooks.d/99-devhook.sh"))
@@ -71,7 +90,7 @@ def test_toy_that_others_gave_is_checked_and_recorded(machine):
     pid = Bundle(machine).grant("/dev/toy0", "/dev/toyctl").start()
 
     assert [device["name"] for device in machine.json("ps")["containers"][0]["devices"]] == ["toy0"]
-    assert machine.json("check", "--pid", pid)["usable"] == ["/dev/toy0", "/dev/toyctl"]
+    assert machine.json("check", "--pid", pid)["usable"] == ["/dev/toy0"]
     assert "/dev/toyctl is missing" in Bundle(machine).grant("/dev/toy0").run("true").stderr
     denied = Bundle(machine).grant("/dev/toy0", "/dev/toyctl", rule=False).start()
     assert "/dev/toy0: it is there, but does not open" in machine.devhook("check", "--pid", denied).stdout

@@ -59,24 +59,24 @@ def test_taking_more_than_the_allocation_warns(machine, pod):
     assert warned(run("4", *plugin_nodes(4))) == warned(run("0,1")) == []
 
 
-def test_policy_error_spares_only_a_pod_that_would_get_no_device(simulate, pod):
+def test_policy_error_refuses_only_where_devhook_might_give_a_device(simulate, pod):
     machine = simulate(gpu_node())
     machine.set_policy(BROKEN)
     gpus = {"NVIDIA_VISIBLE_DEVICES": "all"}
 
-    (warning,) = warnings(done := pod(machine, **gpus).run())
-    assert "policy.toml: not valid TOML" in warning and usable(done) == set()
     for bundle in (
-        pod(machine, **gpus).grant("/dev/nvidia0", "/dev/nvidiactl"),
+        pod(machine, **gpus),
+        pod(machine, **gpus).grant("/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm"),
         pod(machine, **gpus).privileged().bind("/dev"),
-        # Its namespace may be one that the policy allows.
-        pod(machine, MELLANOX_VISIBLE_DEVICES="all"),
-        Bundle(machine, **gpus),
     ):
+        (warning,) = warnings(bundle.run())
+        assert "policy.toml: not valid TOML" in warning
+    # The pod's namespace may be one that the policy allows.
+    for bundle in (pod(machine, MELLANOX_VISIBLE_DEVICES="all"), Bundle(machine, **gpus)):
         assert "policy.toml: not valid TOML" in refusal(bundle.run())
 
 
-def test_policy_error_refuses_a_pod_that_gets_a_gpu_from_another_hook(simulate):
+def test_half_a_gpu_from_another_hook_refuses_a_pod_in_spite_of_a_policy_error(simulate):
     machine = simulate(gpu_node())
     machine.set_policy(BROKEN)
     bundle = Bundle(machine, NVIDIA_VISIBLE_DEVICES="all").in_pod()
@@ -88,20 +88,22 @@ def test_policy_error_refuses_a_pod_that_gets_a_gpu_from_another_hook(simulate):
     stand_in = machine.write("/usr/bin/nvidia-container-runtime-hook", script, 0o755)
     bundle.hooks["prestart"].insert(0, {"path": stand_in, "env": ["PATH=/usr/bin"]})
 
-    assert "policy.toml: not valid TOML" in refusal(bundle.run())
+    said = refusal(bundle.run())
+
+    assert "nvidiactl is missing" in said and "policy.toml: not valid TOML" in said
 
 
 def test_why_finds_each_containers_trouble_by_the_pods_name(machine):
-    partial = Bundle(machine).in_pod("team-a", "trainer").grant("/dev/infiniband/uverbs0")
+    no_verbs = Bundle(machine).in_pod("team-a", "trainer").grant(*plugin_nodes(0))
     refused = Bundle(machine, **FIFTH).in_pod("team-a", "trainer")
     namesake = Bundle(machine, MELLANOX_VISIBLE_DEVICES="9").in_pod("team-b", "trainer")
-    for bundle in (partial, partial, refused, refused, namesake):
+    for bundle in (no_verbs, no_verbs, refused, refused, namesake):
         bundle.run()
 
     found = machine.json("why", "team-a/trainer")
 
     assert [[each["id"] for each in found[kind]] for kind in ("warnings", "refusals")] == [
-        [partial.name],
+        [no_verbs.name],
         [refused.name],
     ]
     assert "kubectl get pod" in machine.devhook("why", "team-a/other").stderr

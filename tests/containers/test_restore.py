@@ -32,8 +32,8 @@ def test_wrapper_passes_on_a_container_that_asks_for_nothing(machine):
     assert " restore --image-path " in restore(passing_on_to_echo(Bundle(machine))).stdout
 
 
-def test_variable_for_hardware_that_the_host_lacks_stops_no_restore(machine):
-    by_hook, by_wrapper = (Bundle(machine, AMD_VISIBLE_DEVICES="0") for _ in range(2))
+def test_all_for_hardware_that_the_host_lacks_stops_no_restore(machine):
+    by_hook, by_wrapper = (Bundle(machine, AMD_VISIBLE_DEVICES="all") for _ in range(2))
 
     assert REASON not in restore(by_hook).stderr
     assert " restore --image-path " in restore(passing_on_to_echo(by_wrapper)).stdout

@@ -10,7 +10,7 @@ from devhook.samples import gpu_node
 from devhook.samples.builder import SimulatedHost
 from tests.support import hosts
 from tests.support.every_family import KITS, WAYS, bundle_with, host_with_every_family
-from tests.support.oci import Bundle, refusal
+from tests.support.oci import Bundle, refusal, usable
 from tests.support.routes import first_line, plugin_nodes, warned, warnings, with_verbs
 from tests.support.tools import REPO
 
@@ -160,13 +160,15 @@ def test_policy_with_a_typo_gives_no_device_that_it_may_have_denied(machine):
 
     done = Bundle(machine).run()
 
-    assert done.returncode == 0 and "uverbs" not in done.stdout
+    assert usable(done) == set()
     assert "did you mean deny?" in refusal(Bundle(machine, MELLANOX_VISIBLE_DEVICES="0").run())
 
 
-def test_refusal_has_the_requests_problem_and_the_images(machine):
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_refusal_has_the_requests_problem_and_the_images(machine, wrapped):
     machine.set_policy('checks.verbs-provider = "refuse"')
+    bundle = Bundle(machine, MELLANOX_VISIBLE_DEVICES="0,99")
 
-    said = refusal(Bundle(machine, MELLANOX_VISIBLE_DEVICES="0,99").run())
+    said = refusal((bundle.through_wrapper() if wrapped else bundle).run())
 
     assert "no such device" in said and "the image has no libibverbs" in said

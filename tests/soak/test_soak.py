@@ -19,7 +19,7 @@ SEED = 2
 # A part of each host's starts, for the sake of more hosts.
 SHORT = [host * STARTS_PER_HOST + start for host in range(8) for start in range(12)]
 # Python runs this as it starts, and so in the hook, the wrapper and CDI's hook alike.
-PLANTED = "import devhook.flow; devhook.flow.make_plan = None\n"
+PLANTED = "import devhook.callers.attempt; devhook.callers.attempt.run = None\n"
 
 
 @pytest.fixture

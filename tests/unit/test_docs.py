@@ -12,11 +12,13 @@ import pytest
 
 from devhook import __version__
 from devhook.checks.verdict import verdict
+from devhook.cli.parser import SCHEMAS as SCHEMA_NAMES
 from devhook.cli.parser import build_parser
 from devhook.families import all_checks
 from devhook.metrics.collector import gauges
 from devhook.model.caller import SERVING, Caller
 from devhook.policy import Policy
+from devhook.schemas import published_schemas
 from tests.support.schemas import SCHEMAS
 from tests.support.tools import REPO
 
@@ -80,7 +82,9 @@ def test_each_message_in_the_list_of_refusals_is_one_that_devhook_gives():
     said = "\n".join(
         str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)
     )
-    quoted = re.findall(r"`([^`]+)`", " ".join(re.findall(r"(?m)^\| (`.*?) \|", page("refusals.md").split("\n## ")[1])))
+    quoted = re.findall(
+        r"`([^`]+)`", " ".join(re.findall(r"(?m)^\| (`.*?) \|", page("refusals.md").split("\n## ")[1]))
+    )
 
     assert len(quoted) > 10 and [text for text in quoted if text not in said] == []
 
@@ -137,4 +141,5 @@ def test_chart_has_this_version_and_this_policys_schema():
 
 
 def test_published_schemas_are_current():
+    assert sorted(SCHEMA_NAMES) == sorted(published_schemas())
     assert {path.stem: json.loads(path.read_text()) for path in REPO.glob("docs/schemas/*")} == SCHEMAS

@@ -1,9 +1,14 @@
 """What an OCI config says of its container and of those who serve it."""
 
+import os
+from collections.abc import Callable
+
 from devhook.families import FAMILIES
+from devhook.linux.image import Image, brings_libraries, image_at
 from devhook.model.caller import BY_ALLOCATION, FOR_ADMIN, Advice, Caller
 from devhook.model.spec import Given, Spec
 from devhook.model.users import IDENTITY, User
+from devhook.oci.bundle import Bundle
 from devhook.oci.config import Config, cdi_devices, hook_names, is_our_hook
 from devhook.oci.pods import pod_namespace
 from devhook.plan.target import Target
@@ -101,3 +106,10 @@ def _allows_every_device(config: Config) -> bool:
         if (rule.type, rule.major, rule.minor) == ("a", -1, -1) and "rw" in rule.access:
             return True
     return False
+
+
+def image_in(bundle: Bundle, config: Config) -> "Callable[[], Image] | None":
+    """Returns a way to open the image before the runtime has mounted any volume, if none brings libraries."""
+    rootfs, env = bundle.rootfs(config), bundle.request.env
+    is_complete = os.path.isdir(rootfs) and not brings_libraries((path for path, *_ in config.mounts), env)
+    return image_at(rootfs, env, config.cwd) if is_complete else None

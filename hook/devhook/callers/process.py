@@ -85,12 +85,11 @@ class RunningProcess(Container):
             spec = spec._replace(memlock=None if is_unlimited else process.memlock_limit(self.pid))
             # It may be an enroot job, whose variables ask for less.
             env = stock_hooks.as_they_read(env) if is_mapped or in_job else env
-        findings = tuple(
-            Finding(Check(*check), *rest)._replace(origin=BY_VARIABLE) for check, *rest in mismatches
-        )
-        caller = Caller(CHECK, tuple(name for name, *_ in usable), origin=BY_VARIABLE, findings=findings)
+        caller = Caller(CHECK, tuple(name for name, *_ in usable), origin=BY_VARIABLE)
         request = Request({**env, **dict.fromkeys(variables(), "")})
-        return [name for _, name, _ in usable], run(inventory, request, policy, Target(spec, caller), self)
+        plan = run(inventory, request, policy, Target(spec, caller), self)
+        findings = [Finding(Check(*check), *rest)._replace(origin=BY_VARIABLE) for check, *rest in mismatches]
+        return [name for _, name, _ in usable], plan.then(findings)
 
     def _has(self, capability: int) -> bool:
         return bool(int(process.status(self.pid)["CapEff"][0], 16) >> capability & 1)

@@ -5,9 +5,10 @@ import os
 from contextlib import suppress
 
 from devhook.callers.attempt import Attempt
-from devhook.callers.oci_target import target_of
+from devhook.callers.oci_target import image_in, target_of
 from devhook.callers.restore import NO_RESTORE, needs_the_hook
 from devhook.container.base import Container
+from devhook.container.preview import Preview
 from devhook.errors import REFUSE, REQUEST, BadInput
 from devhook.families import all_checks, family_named
 from devhook.flow import is_of_concern, judge_failure, run
@@ -82,6 +83,9 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bo
     if (request or (policy.defaults and not restoring)) and not config.is_for_vm:
         try:
             plan = run(Inventory(Host()), request, policy, target, Container(waits=True))
+            if plan.problems:  # A refusal is to have the image's problems too.
+                preview = Preview(None, image_in(bundle, config))
+                plan = run(Inventory(Host()), request, policy, target.told(has_waited=True), preview)
             edits, pinned = _planned_edits(plan, target.spec, restoring)
         except BadInput as error:
             # Otherwise the hook meets the same trouble, and reports it.

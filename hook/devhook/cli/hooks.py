@@ -1,17 +1,15 @@
 """The hooks, when a person gives them options."""
 
-import os
 from argparse import Namespace
 
 from devhook.callers.enroot import enroot
 from devhook.callers.oci import prestart, request_of
-from devhook.callers.oci_target import target_of
+from devhook.callers.oci_target import image_in, target_of
 from devhook.cli.options import open_inventory
 from devhook.cli.plan import show_plan
 from devhook.container.preview import Preview
 from devhook.errors import BadInput
 from devhook.flow import run
-from devhook.linux.image import brings_libraries, image_at
 from devhook.model.caller import Caller
 from devhook.oci.bundle import Bundle, load_state
 from devhook.oci.caller import bundle_directory
@@ -37,12 +35,11 @@ def run_prestart(options: Namespace) -> int:
     if config is None or config.is_for_vm:
         return show_plan(Plan(Request({}), Policy({}), Caller(), {}, ()), options)
     inventory, policy = open_inventory(options, usable_policy)
-    request, rootfs = request_of(bundle, options.cdi, cdi_devices(config)), bundle.rootfs(config)
+    request = request_of(bundle, options.cdi, cdi_devices(config))
     target = target_of(config, True, None, state.under_crun, options.cdi)
-    # The runtime has yet to mount the volumes.
-    has_image = os.path.isdir(rootfs) and not brings_libraries((m[0] for m in config.mounts), request.env)
-    container = Preview(target.spec, image_at(rootfs, request.env, config.cwd) if has_image else None)
-    return show_plan(run(inventory, request, policy, target, container), options)
+    return show_plan(
+        run(inventory, request, policy, target, Preview(target.spec, image_in(bundle, config))), options
+    )
 
 
 def run_enroot(options: Namespace) -> int:

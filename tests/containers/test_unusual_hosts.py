@@ -36,14 +36,14 @@ def drain_reason(machine):
     return done.stdout, done.stderr
 
 
-def test_given_node_whose_gpu_has_lost_its_driver_draws_a_warning(gpu_machine):
+def test_given_node_whose_gpu_has_lost_its_driver_refuses(gpu_machine):
     bundle = Bundle(gpu_machine).grant("/dev/nvidia1", "/dev/nvidiactl", "/dev/nvidia-uvm")
     assert warned(bundle.run()) == []
 
     gone = ("/proc/driver/nvidia/gpus/0000:1b:00.0", "/sys/bus/pci/devices/0000:1b:00.0/driver")
     gpu_machine.run("rm", "-r", *gone, check=True)
 
-    assert "/dev/nvidia1: the container was given it, but no GPU" in warnings(bundle.run())[0]
+    assert "/dev/nvidia1: the container was given it, but no GPU" in refusal(bundle.run())
 
 
 @pytest.mark.parametrize(
@@ -57,16 +57,16 @@ def test_given_node_whose_gpu_has_lost_its_driver_draws_a_warning(gpu_machine):
         (amd_slingshot, "dri/renderD199", ["/dev/kfd", "/dev/dri/renderD128"]),
     ],
 )
-def test_given_node_that_no_device_has_draws_a_warning(simulate, host, node, beside):
+def test_given_node_that_no_device_has_refuses(simulate, host, node, beside):
     host = host()
     host.node(f"/dev/{node}", 499, 9)
 
-    (warning,) = warnings(Bundle(quiet(simulate(host))).in_pod().grant(f"/dev/{node}", *beside).run())
+    said = refusal(Bundle(quiet(simulate(host))).in_pod().grant(f"/dev/{node}", *beside).run())
 
-    assert warning.startswith(f"/dev/{node}: ") and warning.endswith("[granted-by-others]")
+    assert f"(/dev/{node}: the container was given it, but no" in said
 
 
-def test_gpu_that_is_not_on_pci_draws_none(simulate):
+def test_gpu_that_is_not_on_pci_draws_nothing(simulate):
     host = SimulatedHost("A Jetson")
     host.node("/dev/nvidia0", 195, 0), host.node("/dev/nvidiactl", 195, 255)
 

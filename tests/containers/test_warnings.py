@@ -53,6 +53,7 @@ def test_ailing_job_hears_of_each_fault_once_and_policy_sets_the_level(simulate,
     done = job.run()
     assert warned(done) == expected
     assert {"uverbs4", "uverbs5", "rdma_cm"} <= set(nodes(done))
+    assert job.why().returncode == 0
     told = job.why().stdout
     assert [told.count(line) for line in warnings(done)] == [1] * len(expected)
 
@@ -62,8 +63,7 @@ def test_ailing_job_hears_of_each_fault_once_and_policy_sets_the_level(simulate,
     job.machine.set_policy(levels("refuse"))
     refusal(job.run())
     (record,) = json.loads(job.why("--json").stdout)["refusals"]
-    # The image is read only once the host has passed.
-    assert {problem["check"] for problem in record["problems"]} == set(expected) - {"verbs-provider"}
+    assert {problem["check"] for problem in record["problems"]} == set(expected)
 
     job.machine.set_policy(levels("refuse", ["verbs-provider"]))
     assert first_line(job.run()).endswith("(the image has no libibverbs)")
@@ -281,9 +281,9 @@ def test_slurm_user_is_told_to_pass_a_node_fault_to_the_admin(machine, enroot_on
     enroot = enroot_on(machine)
 
     machine.path("/dev/infiniband/uverbs4").chmod(0o600)
-    assert "send this to the cluster's admin" in refusal(enroot.start(SLURM_JOB_ID="7", **FIFTH))
+    assert "try: as the cluster's admin, " in refusal(enroot.start(SLURM_JOB_ID="7", **FIFTH))
     machine.path("/dev/infiniband/uverbs4").unlink()
-    assert "send this to the cluster's admin" in refusal(enroot.start(SLURM_JOB_ID="7", **FIFTH))
+    assert "try: as the cluster's admin, " in refusal(enroot.start(SLURM_JOB_ID="7", **FIFTH))
 
 
 @pytest.mark.parametrize("route", ["hook", "wrapper", "cdi", "pod"])

@@ -1,4 +1,4 @@
-"""Containers that hold a device and set no variable, or `void`: checked and recorded, and judged by the rule."""
+"""Containers that hold a device and set no variable, or `void`: recorded, and judged by the rule."""
 
 import os
 

@@ -204,3 +204,19 @@ def test_adapter_that_leaves_before_the_hook_shifts_no_index_and_leaves_no_gap(m
     done = bundle.run()
 
     assert gets in usable(done) if gets else "(mlx5_0): it is arriving or leaving" in refusal(done)
+
+
+@pytest.mark.parametrize("named_by", ["flag", "link"])
+def test_call_that_is_only_passed_on_keeps_its_arguments_and_status(machine, named_by):
+    runtime = machine.write("/srv/work/runtime", '#!/bin/sh\nprintf "[%s]" "$@"\nexit 7\n', 0o755)
+    machine.run("sh", "-c", f"mkdir -p /etc/devhook; ln -s {runtime} /etc/devhook/runtime", check=True)
+    flag = [f"--devhook-runtime={runtime}"] * (named_by == "flag")
+
+    for call in (
+        ["state", "a b"],
+        ["exec", "x", "run", "", "*"],
+        ["exec", "x", "--devhook-runtime=/bin/false"],
+    ):
+        done = machine.run("/usr/lib/devhook/devhook-runtime", *flag, *call)
+
+        assert (done.returncode, done.stdout) == (7, "".join(f"[{word}]" for word in call))

@@ -16,12 +16,12 @@ from .images import GPU_JOB
 FIRST = {"uverbs0", "rdma_cm"}
 FIRST_ENTRIES = {"mlx5_0", "uverbs0", "umad0", "issm0"}
 # No test machine need allow the gigabyte that the memlock check wants.
-REPORTING = {
+ENFORCING = {
     "allow_namespaces": ["team-*"],
     "kubernetes": {"hide_sysfs": True, "tune": True},
-    "checks": {"memlock": "ignore", "granted-by-others": "refuse"},
+    "checks": {"memlock": "ignore"},
 }
-ENFORCING = REPORTING | {"enforce": True}
+REPORTING = ENFORCING | {"enforce": False}
 BAN = "reject_oci_hook_adjustment"
 # Requiring the plugin fails every pod if the agent answers a ban by staying away.
 VALIDATOR = f"""version = 2
@@ -166,7 +166,7 @@ def test_hosts_own_policy_is_neither_changed_nor_loosened(chart, cluster):
         policy.parent.rmdir()
 
 
-def test_partial_allocation_gets_an_event_and_is_refused_once_policy_says_so(chart, cluster):
+def test_partial_allocation_gets_an_event_and_is_refused_unless_policy_only_reports(chart, cluster):
     chart.apply(REPORTING)
     reported = Pod(cluster, PARTIAL).running()
     (warning,) = reported.await_event("DeviceWarning", "/dev/infiniband/rdma_cm is missing")

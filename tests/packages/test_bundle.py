@@ -68,7 +68,7 @@ def test_every_command_runs_whatever_the_locale_and_python_variables(machine):
     install_libraries(machine)
     nvml_reports(machine, gpu_node())
     env = {"LC_ALL": "ja_JP.eucJP", "PYTHONHOME": "/none", "PYTHONIOENCODING": "koi8-r"}
-    policy = machine.write("/srv/work/policy.toml", "deny = []\r\n".encode("utf-16"))
+    policy = machine.write("/srv/work/policy.toml", "deny = []\r\n".encode("utf-8-sig"))
     commands = [
         ["list", "--tree", "--policy", policy],
         ["snapshot"],

@@ -83,9 +83,12 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bo
     if (request or (policy.defaults and not restoring)) and not config.is_for_vm:
         try:
             plan = run(Inventory(Host()), request, policy, target, Container(waits=True))
-            if plan.problems:  # A refusal is to have the image's problems too.
-                preview = Preview(None, image_in(bundle, config))
-                plan = run(Inventory(Host()), request, policy, target.told(has_waited=True), preview)
+            if plan.problems and (image := image_in(bundle, config)):
+                # A refusal is to have the image's problems too.
+                again = Target(target.spec._replace(image_is_complete=True), target.caller).told(
+                    has_waited=True
+                )
+                plan = run(Inventory(Host()), request, policy, again, Preview(None, image))
             edits, pinned = _planned_edits(plan, target.spec, restoring)
         except BadInput as error:
             # Otherwise the hook meets the same trouble, and reports it.

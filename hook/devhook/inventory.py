@@ -32,7 +32,7 @@ class Inventory:
             is_asked = own.stance.asker or own.needed
             if own.stance.asker or own.holding or own.hides or (own.needed and self._may_have_driver(family)):
                 scans[family.name] = own, (scan := self._read(family, own, placing))
-                needed.update(scan.needs if is_asked else ())
+                needed.update(scan.depends_on if is_asked else ())
         return {family.name: scans[family.name] for family in families if family.name in scans}
 
     def everything(self) -> list[Device]:

@@ -6,14 +6,14 @@ import random
 
 import pytest
 
-from devhook.families import all_checks
+from devhook.families import FAMILIES, all_checks
 from tests.support.driver import install_libraries, nvml_reports
 from tests.support.every_family import KITS, QUIET, WAYS, bundle_with, host_with_every_family
 from tests.support.machine import SimulatedMachine
 from tests.support.oci import Bundle
 
 ADJUSTABLE = {check.id for check in all_checks() if check.adjustable}
-VARIABLES = {"rdma": "RDMA", "gpu": "NVIDIA", "mdev": "VFIO", "vfio": "VFIO", "amd-gpu": "AMD", "cxi": "CXI"}
+VARIABLES = {kind: family.variables[-1] for family in FAMILIES for kind in family.kinds}
 POLICY_LINES = [
     *(f'deny = ["{name}"]' for name in ("mlx5_0", "nvidia0", "0000:05:00.0", "0000:60:00.0", "cxi0")),
     *(f"rdma.{line}" for line in ('umad = "required"', 'issm = "never"')),
@@ -91,7 +91,7 @@ def test_commands_about_the_host_agree_with_a_start_that_names_each_device(scene
     commands = [["list"], ["doctor", "--engine=none"], ["metrics"], ["cdi", "--output=/run/cdi"]]
     listing, doctor, metrics, cdi = answers(machine, commands)
     devices = listing["devices"]
-    requests = [{f"{VARIABLES[d['kind']]}_VISIBLE_DEVICES": d["name"]} for d in devices]
+    requests = [{VARIABLES[d["kind"]]: d["name"]} for d in devices]
     bundles = [Bundle(machine, **request) for request in requests]
     statuses = [bundle.run("true").returncode for bundle in bundles]
     plans = answers(machine, [["plan", *map("=".join, request.items())] for request in requests])
@@ -102,7 +102,7 @@ def test_commands_about_the_host_agree_with_a_start_that_names_each_device(scene
         m["labels"]["device"]: m["value"] for m in metrics["metrics"] if m["name"] == "devhook_device_healthy"
     }
     in_cdi = {name.partition("=")[2] for names in cdi["specs"].values() for name in names}
-    assert {device["kind"] for device in devices} >= VARIABLES.keys() - {"vfio"}
+    assert {VARIABLES[device["kind"]] for device in devices} == set(VARIABLES.values())
     assert errors == causes(fault for d in devices if d["status"] == "broken" for fault in d["faults"])
     for device, status, plan, start in zip(devices, statuses, plans, starts, strict=True):
         listed = device["status"] != "ok", causes(device["faults"] or device["warnings"])

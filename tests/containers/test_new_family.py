@@ -136,3 +136,26 @@ def test_cdi_spec_has_it_with_a_hook_that_verifies_it(machine):
     assert [device["name"] for device in spec["devices"]] == ["toy0", "toy1", "all"]
     assert start(edits["deviceNodes"]).stdout.split() == ["toy0", "toyctl"]
     assert "toyctl is missing" in refusal(start(edits["deviceNodes"][:1]))
+
+
+def test_all_refuses_for_a_card_with_no_driver_or_fewer_than_expected(machine):
+    machine.set_policy("expect.toy = 2")
+    machine.run("rm", "/sys/class/toy/toy1", "/sys/bus/pci/devices/0000:11:00.0/driver", check=True)
+
+    problems = machine.json("plan", "TOY_DEVICES=all")["problems"]
+
+    assert sorted(problem["check"] for problem in problems) == ["broken-device", "expect"]
+
+
+def test_nodes_in_a_directory_of_their_own_are_given_and_the_others_hidden(machine):
+    (site,) = machine.path("/srv/venv").glob("lib/*/site-packages")
+    source = (site / "toy_family.py").read_text().replace("shared=", 'node_directory="/dev/toys", shared=')
+    (site / "toy_family.py").write_text(source)
+    machine.run("sh", "-c", "mkdir /dev/toys; mv /dev/toy[01] /dev/toys", check=True)
+    enroot = Enroot(machine)
+    enroot.add_hook("99-devhook.sh", installed_guard(machine, "enroot", "/etc/enroot/hooks.d/99-devhook.sh"))
+
+    assert [enroot.start("ls /dev/toys", TOY_DEVICES=value).stdout for value in ("0", "none")] == [
+        "toy0\n",
+        "",
+    ]

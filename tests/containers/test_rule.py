@@ -1,5 +1,6 @@
 """The table in docs/rule.md, cell by cell, for every family, in real containers."""
 
+import json
 import os
 import re
 import stat
@@ -20,9 +21,11 @@ RULE = {
     "degraded": ("warn", "warn", "warn"),
 }
 COLUMNS = dict(zip(WAYS, (0, 0, 0, 1, 2, 2), strict=True))
-# Nothing degrades a VFIO device or an AMD GPU yet.
 CELLS = [
-    (row, family) for row in RULE for family in KITS if row != "degraded" or family not in ("vfio", "amd")
+    (row, family)
+    for row in RULE
+    for family in KITS
+    if row != "degraded" or family in ("rdma", "nvidia", "cxi")
 ]
 
 
@@ -35,7 +38,7 @@ def spoil(machine, row, family):
         os.mknod(machine.path(own), stat.S_IFCHR, os.makedev(os.major(numbers), os.minor(numbers) + 20))
         machine.path(own).chmod(0o666)
         return f"{own} is stale", {}
-    if row == "partial" and family in ("amd", "cxi"):
+    if row == "partial" and (family == "amd" or shared == own):
         machine.path(own).chmod(0o600)
         return f"{own} is closed", {}
     if row == "partial":
@@ -172,3 +175,45 @@ def test_refusal_has_the_requests_problem_and_the_images(machine, wrapped):
     said = refusal((bundle.through_wrapper() if wrapped else bundle).run())
 
     assert "no such device" in said and "the image has no libibverbs" in said
+
+
+@pytest.mark.parametrize(
+    ("main", "drop_in"),
+    [('deny = ["mlx5_0", "3"]', ""), ('deny = ["mlx5_0"]', 'hosts = "lab*"\nenforce = false')],
+    ids=["beside a bad entry", "beside a file for unknown hosts"],
+)
+def test_error_in_the_policy_lifts_no_denial(machine, main, drop_in):
+    machine.set_policy(main)
+    machine.write("/etc/devhook/policy.d/lab.toml", drop_in)
+    pod = Bundle(machine, RDMA_VISIBLE_DEVICES="0").in_pod().grant(*plugin_nodes(0))
+    machine.write("/etc/devhook/policy.d/z.toml", 'allow_namespaces = ["other"]')
+
+    assert "policy denies it" in first_line(pod.run())
+
+
+def test_adapters_that_come_with_every_gpu_are_no_allocation(simulate):
+    machine = simulate(host_with_every_family())
+    machine.write("/sys/module/ib_core/parameters/netns_mode", "N\n")
+
+    def start(in_pod, **env):
+        bundle = Bundle(machine, **env).grant(*plugin_nodes(0, 1))
+        bundle.linux["namespaces"].append({"type": "network"})
+        return outcome((bundle.in_pod() if in_pod else bundle).run(), "in another network namespace")
+
+    assert [start(True), start(True, NVIDIA_MOFED="enabled"), start(False)] == ["refuse", "warn", "warn"]
+
+
+@pytest.mark.parametrize(
+    ("gives", "starts"), [({}, True), ({"rdma": {"uverbs": "/dev/infiniband/uverbs5"}}, False)]
+)
+def test_plugins_function_must_be_there_only_if_it_comes_with_nodes(machine, gives, starts):
+    info = json.dumps({"0000:82:00.1": {"generic": {"deviceID": "0000:82:00.1"}, **gives}})
+    pod = (
+        Bundle(machine, PCIDEVICE_NET="0000:82:00.1", PCIDEVICE_NET_INFO=info)
+        .in_pod()
+        .grant(*plugin_nodes(0))
+    )
+
+    done = with_verbs(pod).run()
+
+    assert warnings(done) == [] if starts else "PCIDEVICE_NET names it" in first_line(done)

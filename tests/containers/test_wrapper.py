@@ -208,7 +208,9 @@ def test_adapter_that_leaves_before_the_hook_shifts_no_index_and_leaves_no_gap(m
 
 @pytest.mark.parametrize("named_by", ["flag", "link"])
 def test_call_that_is_only_passed_on_keeps_its_arguments_and_status(machine, named_by):
-    runtime = machine.write("/srv/work/runtime", '#!/bin/sh\nprintf "[%s]" "$@"\nexit 7\n', 0o755)
+    runtime = machine.write(
+        "/srv/work/runtime", '#!/bin/sh\nprintf "[%s]" "$@" "$container"\nexit 7\n', 0o755
+    )
     machine.run("sh", "-c", f"mkdir -p /etc/devhook; ln -s {runtime} /etc/devhook/runtime", check=True)
     flag = [f"--devhook-runtime={runtime}"] * (named_by == "flag")
 
@@ -217,6 +219,6 @@ def test_call_that_is_only_passed_on_keeps_its_arguments_and_status(machine, nam
         ["exec", "x", "run", "", "*"],
         ["exec", "x", "--devhook-runtime=/bin/false"],
     ):
-        done = machine.run("/usr/lib/devhook/devhook-runtime", *flag, *call)
+        done = machine.run("/usr/lib/devhook/devhook-runtime", *flag, *call, env={"container": "kind"})
 
-        assert (done.returncode, done.stdout) == (7, "".join(f"[{word}]" for word in call))
+        assert (done.returncode, done.stdout) == (7, "".join(f"[{word}]" for word in (*call, "kind")))

@@ -319,7 +319,7 @@ def test_uninstall_leaves_the_node_as_it_was(chart, cluster):
     cluster.node.run("rm", "-rf", "/run/devhook", check=True)
     assert hooks_of(Pod(cluster, WHOLE).running()) == []
     before = state_of(cluster)
-    chart.apply({})
+    chart.apply({"enforce": False})
     pod, plain = Pod(cluster, PARTIAL).running(), Pod(cluster).running()
     pod.await_event("DeviceWarning", "rdma_cm is missing")
     (hook,) = hooks_of(pod)

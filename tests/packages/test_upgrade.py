@@ -67,13 +67,17 @@ def test_ledger_is_closed_and_what_install_wrote_is_renewed(simulate, debs):
             "/srv/work/enroot/hooks.d/99-devhook.sh",
         )
     ]
-    current = [path.read_text() for path in written]
-    for path, text in zip(written, current, strict=True):
-        path.write_text(f"{text}# As an older devhook wrote it.\n")
+    for path in written:
+        path.write_text(f"{path.read_text()}# As an older devhook wrote it.\n")
+    script = written[0].read_text().rpartition("# As an older")[0]
 
     install(machine, debs[1], containerd.env)
 
-    assert readable_copies(machine) == "" and [path.read_text() for path in written] == current
+    assert readable_copies(machine) == ""
+    assert [path.read_text() for path in written] == [
+        script,
+        (REPO / "enroot/hooks.d/99-devhook.sh").read_text(),
+    ]
     assert not machine.path("/usr/local/libexec/devhook/containerd-runc").exists()
     machine.run(*DPKG, "--remove", "devhook", env=containerd.env, check=True)
     assert PASSWORD in machine.path(CONFIG).read_text() == WITH_PASSWORD

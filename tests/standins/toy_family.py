@@ -21,6 +21,7 @@ register(
         "toy",
         "TOY_DEVICES",
         shared=("/dev/toyctl",),
+        card=("0x1234", "0x1200"),
         attributes=("celsius",),
         settings={"max_celsius": Setting(80)},
         checks={TOO_HOT: too_hot},

@@ -105,7 +105,8 @@ def test_example_policy_and_its_page_give_every_default():
     ("heading", "adjustable"), [("Checks whose level", True), ("Checks that you cannot set", False)]
 )
 def test_every_check_is_listed_with_its_fault_and_default(heading, adjustable):
-    checks = [(c.id, c.fault, default_level(c)) for c in all_checks() if c.adjustable == adjustable]
+    levels = {check.id: default_level(check) for check in all_checks()} | {"granted-by-others": "varies"}
+    checks = [(c.id, c.fault, levels[c.id]) for c in all_checks() if c.adjustable == adjustable]
 
     assert sorted(listed_checks(heading)) == sorted(checks)
 

@@ -119,7 +119,7 @@ def _planned_edits(plan: Plan, spec: Spec, restoring: bool) -> tuple[SpecEdits, 
 
 def _is_provisional(plan: Plan) -> bool:
     """What a later runtime will give matters here only if another family's choice follows it."""
-    needed = {role for grant in plan.grants for role in grant.scan.needs}
+    needed = {role for grant in plan.grants for role in grant.scan.depends_on}
     return any(
         grant.scan.provisional
         and (grant.terms.stance.giver != LATER or family_named(grant.family).role in needed)

@@ -94,7 +94,7 @@ def plugins_allocation(seen: Observation) -> Iterator[Finding]:
     terms = seen.terms
     # What came with a directory is more than was allocated, on purpose.
     given = [audit for audit in seen.grant.audits if not audit.incidental and audit.device in seen.held]
-    variables = [name for name in terms.env if name.startswith(_PLUGIN_VARIABLES)] if given else []
+    variables = [name for name in terms.env if _stands_for_nodes(name, seen)] if given else []
     allocated = {device_key(word): name for name in variables for word in terms.words(name)}
     if not (others := [audit for audit in given if allocated.keys().isdisjoint(audit.device.keys)]):
         return
@@ -104,6 +104,14 @@ def plugins_allocation(seen: Observation) -> Iterator[Finding]:
         for key in [key for key in device.keys if key in allocated and key not in held][:1]:
             text = f"{shorten(allocated[key], 80)} names it, but the container has {has}"
             yield Finding(check, device.label, text, terms.caller.advice.regrant, origin=others[0].origin)
+
+
+def _stands_for_nodes(variable: str, seen: Observation) -> bool:
+    """The SR-IOV plugin lists a resource's nodes beside it, and gives none for a plain network function."""
+    if not variable.startswith(_PLUGIN_VARIABLES):
+        return False
+    listed = seen.terms.env.get(f"{variable}_INFO")
+    return listed is None or any(prefix in listed for prefix in family_named(seen.grant.family).node_prefixes)
 
 
 def ownerless_nodes(seen: Observation) -> Iterator[Finding]:

@@ -85,7 +85,7 @@ class Family(NamedTuple):
     reports: Callable[[], "Reports"]
     role: str = ""
     settings: Mapping[str, Setting] = {}
-    # Its keys under [expect].
+    # Its keys under [expect], which `Scan.counts` and `Scan.network` give their meaning.
     expect: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     tool: Tool = Tool()

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from devhook.families import covers
+from devhook.families.catalog import wants_idle
 from devhook.families.interface import Family, Setting, Steps, whole_devices
 from devhook.host import Host, pci
 from devhook.host.nodes import misc_node, sysfs_node, udev_remedy
 from devhook.model import narrowed
 from devhook.model.checks import Check, Finding
 from devhook.model.device import Device, device_label, outside_cgroup
-from devhook.model.grant import Grant, Observation, Scan, Terms
+from devhook.model.grant import Edits, Grant, Observation, Scan, Terms
 
 if TYPE_CHECKING:
     from devhook.families.reports import Reports
@@ -20,24 +22,35 @@ if TYPE_CHECKING:
 def class_family(
     name: str,
     variable: str,
+    node_directory: str = "",
     shared: tuple[str, ...] = (),
+    role: str = "",
+    card: tuple[str, str] | None = None,
     attributes: tuple[str, ...] = (),
     settings: Mapping[str, Setting] | None = None,
     checks: Mapping[Check, Callable[[Observation], Iterable[Finding]]] | None = None,
 ) -> Family:
-    """Returns the family of /sys/class/NAME/NAMEn and /dev/NAMEn.
-
-    `shared` are the paths of the misc nodes that every device needs. `attributes` are the files to read of
-    each device that a container has, which its checks get from `attributes_of`.
-    """
-    directory, stem = f"/sys/class/{name}", f"/dev/{name}"
+    """Returns the family of /sys/class/NAME/NAMEn. docs/adding-a-family.md explains the arguments."""
+    directory, stem = f"/sys/class/{name}", f"{node_directory or '/dev'}/{name}"
 
     def read(host: Host, terms: Terms) -> Scan:
-        devices = (
-            read_entry(host, name, directory, entry) for entry in numbered_entries(host, name, directory)
+        entries = numbered_entries(host, name, directory)
+        devices, idle = tuple(read_entry(host, name, directory, entry, stem) for entry in entries), []
+        if card and wants_idle(terms, devices):
+            functions, unread = pci.functions(host, card[1:], {device.bdf for device in devices}, name)
+            idle = [function.unused(name, name) for function in functions if function.vendor == card[0]]
+            idle += [device for device in unread if pci.may_be_made_by(host, device.bdf, card[0])]
+        nodes, counts = (
+            tuple(misc_node(host, path, name) for path in shared),
+            (name, f"{name}s", len(devices)),
         )
-        nodes = tuple(misc_node(host, path, name) for path in shared)
-        return Scan(tuple(devices), shared=nodes, numbered={stem: directory})
+        return Scan(devices, tuple(idle), nodes, counts={variable: counts}, numbered={stem: directory})
+
+    def hide_others(grant: Grant) -> Edits:
+        nodes = (*grant.scan.shared, *(node for device in grant.scan.devices for node in device.nodes))
+        return Edits(
+            covers=covers.cover_directory(grant, node_directory, nodes, (), {}) if node_directory else {}
+        )
 
     def read_details(host: Host, grant: Grant, devices: Sequence[Device]) -> dict[str, dict[str, str]]:
         found: dict[str, dict[str, str]] = {device.name: {} for device in devices}
@@ -55,11 +68,13 @@ def class_family(
     steps = Steps(
         read,
         lambda devices, scan, terms: whole_devices(devices, scan, f"every {name}"),
+        covers=hide_others,
         read_details=read_details,
         checks=tuple((checks or {}).values()),
     )
-    named = name, name, (variable,), {name: name.capitalize()}, (stem,)
-    return Family(*named, lambda: steps, reports, settings=settings or {}, checks=tuple(checks or ()))
+    named = name, name, (variable,), {name: name.capitalize()}, (node_directory or stem,)
+    keys = settings or {}, (name,), tuple(checks or ())
+    return Family(*named, lambda: steps, reports, role, *keys, node_directory=node_directory)
 
 
 def attributes_of(seen: Observation, device: Device) -> Mapping[str, str]:
@@ -75,13 +90,11 @@ def numbered_entries(host: Host, name: str, *directories: str) -> list[str]:
     ]
 
 
-def read_entry(host: Host, name: str, directory: str, entry: str) -> Device:
+def read_entry(host: Host, name: str, directory: str, entry: str, stem: str) -> Device:
     """Returns one device. Its index is the number in its name, which no other device's leaving can shift."""
     bdf, function = pci.owner(host.follow(f"{directory}/{entry}"))
-    label = device_label(entry, bdf)
-    node = sysfs_node(
-        host, f"/dev/{entry}", f"{directory}/{entry}", udev_remedy(directory.rpartition("/")[2])
-    )
+    label, number = device_label(entry, bdf), entry.removeprefix(name)
+    node = sysfs_node(host, stem + number, f"{directory}/{entry}", udev_remedy(directory.rpartition("/")[2]))
     return Device(
         name,
         entry,
@@ -89,7 +102,7 @@ def read_entry(host: Host, name: str, directory: str, entry: str) -> Device:
         function,
         keys=tuple(filter(None, (entry, bdf))),
         nodes=(node,),
-        index=int(entry.removeprefix(name)),
+        index=int(number),
         faults=pci.bound_driver(host, function, label)[1] if bdf else (),
         unavailable=outside_cgroup(label, node),
         driver_link=f"{function}/driver" if bdf else "",

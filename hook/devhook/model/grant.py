@@ -84,13 +84,14 @@ class Scan(NamedTuple):
     network: Network | None = None
     # By variable: its key under [expect], what that counts, and how many the host has, whoever holds them.
     counts: Mapping[str, tuple[str, str, int]] = {}
-    # How the paths start that end in one device's number, each with where the kernel lists those, if it does.
+    # The stems of its numbered nodes, such as "/dev/toy", each with its class in sysfs or "". By these a node
+    # that the container was given is found to belong to no device.
     numbered: Mapping[str, str] = {}
     # None unless its libraries pass over a node that the cgroup denies. Then, the nodes that may be those
     # of a device that the cgroup hides.
     spare: tuple[Node, ...] | None = None
     # The roles of other families whose devices the answer depends on.
-    needs: tuple[str, ...] = ()
+    depends_on: tuple[str, ...] = ()
     # The selections that count, where a limit of the host's has replaced the container's.
     selections: tuple[Selection, ...] | None = None
     # What a container that asks for the family is to be told.
@@ -99,6 +100,8 @@ class Scan(NamedTuple):
     unsupported: str = ""
     # The answer will be known only to the hook: once the namespaces exist, or a later runtime has acted.
     provisional: bool = False
+    # The container's variables have another tool pass it every device, as a volume would.
+    in_bulk: bool = False
     # The ids of the devices that a scheduler has chosen for the container's tasks.
     placed: frozenset[str] = frozenset()
     # The nodes that the container was given, and that lead to no device.

@@ -10,6 +10,7 @@ from devhook.model.checks import (
     DEVICE_NODE,
     GRANTED_BY_OTHERS,
     NO_ACCESS,
+    PARTIAL,
     REMARK,
     TRY_AGAIN,
     UNREADABLE,
@@ -116,7 +117,10 @@ def _audits(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: Pee
     for device in choice.named if stance.verifies else ():
         if device.nodes and not device.unavailable:
             yield Audit(
-                device, _origin(device, terms, True), *_needs(family, device, scan, terms), required=True
+                device,
+                _origin(device, terms, scan, True),
+                *_needs(family, device, scan, terms),
+                required=True,
             )
     if not (stance.verifies or terms.holding):
         return
@@ -128,17 +132,17 @@ def _audits(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: Pee
             continue
         is_given = first.path in given.paths or (given.presents(first) and given.permits(first))
         if device in scope or (terms.holding and is_given):
-            origin = _origin(device, terms, device in scope and terms.takes_any)
+            origin = _origin(device, terms, scan, device in scope and terms.takes_any)
             yield _audit_if_held(family, device, origin, terms, scan, peers)
 
 
-def _origin(device: Device, terms: Terms, is_asked_for: bool) -> str:
+def _origin(device: Device, terms: Terms, scan: Scan, is_asked_for: bool) -> str:
     """Says how the container comes by a device that devhook does not give."""
     first, given, asker = device.nodes[0], terms.spec.given, terms.stance.asker
     if is_asked_for and asker == BY_VARIABLE:
         return BY_VARIABLE
     if first.path in given.paths:
-        return terms.origin_of(first.path)
+        return BY_VOLUME if scan.in_bulk else terms.origin_of(first.path)
     return BY_VOLUME if _by_directory(device, given) else asker
 
 
@@ -161,7 +165,8 @@ def _audit_if_held(
         return Audit(device, origin, (first,), (), incidental=incidental)
     nodes, findings = _needs(family, device, scan, terms)
     # A node that was given by name opens in vain if its device is out of the container's reach.
-    unreachable = [device.unavailable] if device.unavailable and not (by_directory or first.denial) else []
+    out_of_reach = [device.unavailable] if device.unavailable and not (by_directory or first.denial) else []
+    unreachable = [finding._replace(check=finding.check.meaning(PARTIAL)) for finding in out_of_reach]
     # Policy says what devhook hands out, and another tool may have its own reason to give the device.
     withheld = _withheld(family, device, terms, peers)
     warned = [withheld._replace(check=GRANTED_BY_OTHERS)] if withheld else []

@@ -71,7 +71,7 @@ def _from_scans(terms: Terms, scan: Scan, scans: Scans) -> Iterator[Finding]:
     """Yields what the family's own scan has to say, and why one that its answer depends on has failed."""
     yield from scan.findings
     for name, (_, other) in scans.items() if terms.stance.asker else ():
-        if other.failure and family_named(name).role in scan.needs:
+        if other.failure and family_named(name).role in scan.depends_on:
             yield other.failure
 
 

@@ -114,7 +114,7 @@ def _merged(policies: list[Policy]) -> Policy:
 
 
 def _sound_part(settings: object) -> Json:
-    """Returns the keys that would make a valid policy, each by itself."""
+    """Returns the keys, and the entries of lists, that would make a valid policy each by itself."""
 
     def is_valid(part: Json) -> bool:
         with suppress(BadInput):
@@ -125,8 +125,12 @@ def _sound_part(settings: object) -> Json:
     for key, value in settings.items() if isinstance(settings, dict) else ():
         if isinstance(value, dict) and is_valid({key: {}}):
             sound[key] = {name: member for name, member in value.items() if is_valid({key: {name: member}})}
+        elif isinstance(value, list) and key != "hosts" and is_valid({key: []}):
+            sound[key] = [entry for entry in value if is_valid({key: [entry]})]
         elif is_valid({key: value}):
             sound[key] = value
+        elif key == "hosts":
+            return {}  # The file may be meant for other hosts.
     return sound
 
 

@@ -108,9 +108,9 @@ def test_label_that_the_policy_does_not_define_counts_as_unlabeled(machine, hca)
     selinux.set_type(hca.uverbs, "undefined_t")
 
     assert not really_opens(without_hook(with_volume(machine, hca)), hca)
-    # A pod's nodes are looked at with root's capabilities, which show such a label as it is.
+    # A pod's nodes are first looked at with root's capabilities, which show such a label as it is.
     message = refusal(with_volume(machine, hca).in_pod().run())
-    assert "undefined_t" in message and str(hca.uverbs) in message
+    assert "unlabeled_t" in message and str(hca.uverbs) in message
 
 
 @pytest.mark.parametrize("bound", [with_volume, with_user_namespace])

@@ -45,13 +45,13 @@ def read(host: Host, terms: Terms) -> Scan:
         network=_NETWORK._replace(links=links),
         counts={VARIABLE: ("cxi", "Slingshot NICs", sum(bool(nic.nodes) for nic in nics))},
         numbered={NODE_STEM: USER_CLASS},
-        needs=(ACCELERATOR,) * auto,
+        depends_on=(ACCELERATOR,) * auto,
     )
 
 
 def _read_nic(host: Host, name: str) -> Device:
     has_node = bool(host.readlink(f"{USER_CLASS}/{name}"))
-    nic = read_entry(host, KIND, USER_CLASS if has_node else CLASS, name)
+    nic = read_entry(host, KIND, USER_CLASS if has_node else CLASS, name, NODE_STEM)
     if not nic.bdf:
         return nic._replace(nodes=(), faults=(in_flux(nic.label, "it has no PCI function"),))
     if not has_node:

@@ -27,7 +27,7 @@ def catalog(scan: Scan, selection: Selection, peers: Peers) -> Catalog:
             gpu.bdf, "it serves vGPUs, and has none yet", "mdevctl start, or select another"
         )
         found.table[gpu.bdf] = [Device("gpu", gpu.bdf, gpu.bdf, gpu.path, unavailable=why)]
-    if GUEST_DEVICE in scan.needs:
+    if GUEST_DEVICE in scan.depends_on:
         vgpus = [device for device in peers.devices.get(GUEST_DEVICE, ()) if device.kind != PASSTHROUGH]
         for key in {key for device in vgpus for key in device.keys}:
             found.table.pop(key, None)

@@ -76,7 +76,7 @@ def read(host: Host, terms: Terms) -> Scan:
         facts=GpuHost(answer, has_nvml, version, *extras),
         counts={VARIABLE: ("nvidia", "GPUs", sum(not gpu.faults or bool(gpu.doubt) for gpu in gpus))},
         numbered={"/dev/nvidia": ""},
-        needs=(GUEST_DEVICE,) * names_vgpus + (ADAPTER,) * mofed,
+        depends_on=(GUEST_DEVICE,) * names_vgpus + (ADAPTER,) * mofed,
         selections=selections,
         findings=findings,
         unsupported="its driver is the one for Tegra or WSL, which lists no GPUs" * has_other_driver,

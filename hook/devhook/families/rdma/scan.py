@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from devhook.families import covers
 from devhook.families.catalog import wants_idle
+from devhook.families.nvidia import MOFED
 from devhook.families.rdma import MELLANOX_VARIABLE, NODES, RDMA_VARIABLE
 from devhook.families.rdma.adapter import CLASS, MAD, VERBS, RdmaHost, adapter_of, host_of
 from devhook.families.rdma.idle import read_idle
@@ -72,7 +73,8 @@ def read(host: Host, terms: Terms) -> Scan:
             RDMA_VARIABLE: ("rdma", "RDMA devices", len(counted)),
         },
         numbered=_NUMBERED,
-        needs=(ACCELERATOR,) if auto else (),
+        depends_on=(ACCELERATOR,) if auto else (),
+        in_bulk=terms.env.get(MOFED) == "enabled",
         provisional=exclusive and inside is None,
     )
 

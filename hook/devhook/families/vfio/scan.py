@@ -53,8 +53,8 @@ def read(host: Host, terms: Terms) -> Scan:
         for device in devices
     )
     numbered = {f"{NODES}/": "/sys/class/vfio", f"{NODES}/devices/vfio": "/sys/class/vfio-dev"}
-    needs = (ACCELERATOR,) if on_gpus else ()
-    return Scan(tuple(devices), shared=tuple(shared), facts=extras, numbered=numbered, needs=needs)
+    depends_on = (ACCELERATOR,) if on_gpus else ()
+    return Scan(tuple(devices), shared=tuple(shared), facts=extras, numbered=numbered, depends_on=depends_on)
 
 
 def _vgpu(host: Host, bdf: str, path: str) -> list[Device]:

@@ -176,6 +176,7 @@ def command_cases(machine, count):
         "plan": ["plan", "MELLANOX_VISIBLE_DEVICES=3"],
         "prestart --dry-run": ["prestart", "--dry-run", "--state", state],
         "doctor": ["doctor", "--engine=enroot"],
+        "doctor, without the wiring": ["doctor", "--engine=none"],
         "slurm prolog": ["slurm", "prolog"],
         "slurm health": ["slurm", "health", "--no-drain"],
         "cdi": ["cdi", "--output=/run/cdi"],
@@ -301,7 +302,7 @@ def time_gpus(rounds):
 
 
 def time_commands(rounds):
-    for count, share in ((8, 3), (1024, 30)):
+    for count, share in ((8, 3), (1024, 15)):
         machine = machine_for(host_with(count))
         measure(machine, command_cases(machine, count), rounds // share + 1)
     machine = machine_for(host_with(8))

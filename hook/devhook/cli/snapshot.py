@@ -1,14 +1,15 @@
 """`snapshot`."""
 
+import json
 from argparse import Namespace
 
 from devhook.cli.options import open_leniently
-from devhook.cli.printing import print_json
 from devhook.errors import DONE
 from devhook.snapshot.capture import capture
 
 
 def run(options: Namespace) -> int:
     inventory, policy = open_leniently(options)
-    print_json(capture(inventory.host, policy))
+    # One entry on each line, and no indent, which would take json's slow encoder.
+    print(json.dumps(capture(inventory.host, policy), separators=(",\n", ": ")))
     return DONE

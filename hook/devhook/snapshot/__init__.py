@@ -26,7 +26,9 @@ class StillHost(Host):
             # Recursion has its limit, and a snapshot's paths have none.
             is_shallow = directory.count("/") < 64
             start = self.realpath(directory) if is_shallow else resolve(directory, self._link)
-            self._real[path] = resolve(name, self._link, start)
+            below = f"{start.rstrip('/')}/{name}"
+            is_plain = name not in ("", ".", "..") and not self._link(below)
+            self._real[path] = below if is_plain else resolve(name, self._link, start)
         return self._real[path]
 
     def readlink(self, path: str) -> str:

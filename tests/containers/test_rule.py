@@ -217,3 +217,23 @@ def test_plugins_function_must_be_there_only_if_it_comes_with_nodes(machine, giv
     done = with_verbs(pod).run()
 
     assert warnings(done) == [] if starts else "PCIDEVICE_NET names it" in first_line(done)
+
+
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_pod_with_half_a_mig_instance_is_refused(simulate, lacking):
+    host = gpu_node()
+    host.mig(0, 1), host.mig(0, 2)
+    caps = ["/dev/nvidia-caps/nvidia-cap12", "/dev/nvidia-caps/nvidia-cap13"]
+    pod = Bundle(simulate(host)).in_pod().grant(*KITS["nvidia"].nodes, caps[1 - lacking])
+
+    assert f"{caps[lacking]} is missing in the container" in refusal(pod.run("true"))
+    assert warnings(pod.grant(caps[lacking]).run("true")) == []
+
+
+def test_vfio_node_that_devhook_gives_a_pod_must_open_for_its_user(simulate):
+    machine = simulate(host_with_every_family())
+    machine.path("/dev/vfio/70").chmod(0o600)
+
+    assert warnings(bundle_with(machine, "vfio", "pod and variable").run("true")) == []
+    given = bundle_with(machine, "vfio", "variable", 'allow_namespaces = ["default"]').in_pod()
+    assert "/dev/vfio/70 is closed to" in refusal(given.run("true"))

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 /* As in mishaps.py. */
-enum { IDLE, AT_MOUNT, AT_EXEC, PAUSED };
+enum { IDLE, AT_MOUNT, AT_EXEC, PAUSED, NEVER };
 static volatile struct { uint64_t pause, error, device, inode; } *orders;
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
@@ -47,8 +47,10 @@ PAUSING(AT_MOUNT, mknodat, (int at, const char *path, mode_t mode, dev_t node), 
 int __xmknodat(int version, int at, const char *path, mode_t mode, dev_t *node) {
     return mknodat(at, path, mode, *node);
 }
-PAUSING(AT_EXEC, execv, (const char *path, char *const argv[]), path, argv)
-PAUSING(AT_EXEC, execve, (const char *path, char *const argv[], char *const env[]), path, argv, env)
+/* The wrapper's script starts devhook itself, which is not yet the handover to the runtime. */
+#define HANDOVER (strstr(path, "/devhook/devhook") ? NEVER : AT_EXEC)
+PAUSING(HANDOVER, execv, (const char *path, char *const argv[]), path, argv)
+PAUSING(HANDOVER, execve, (const char *path, char *const argv[], char *const env[]), path, argv, env)
 
 static int listing_fails(int at, const char *path) {
     struct stat found;

@@ -52,7 +52,8 @@ class Due:
     def __init__(self, share, warnings):
         self.share, self.case, self.family = share, share.case, share.family
         said = [cause for cause in share.may if cause.silent or cause.is_named_in(warnings)]
-        causes = [cause for cause in said if cause.silent] if share.refuses else share.must + said
+        passing = [c for c in said if c.silent or (c.is_read_error and share.standing == VERIFIES)]
+        causes = passing if share.refuses else share.must + said
         self.is_blind = any(cause.blinds for cause in causes)
         lost = [device for cause in causes for device in cause.lost_devices]
         self.devices = [] if self.is_blind else [device for device in share.granted if device not in lost]

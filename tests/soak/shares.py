@@ -24,7 +24,9 @@ class Share:
         self.standing = standing_of(case, family, self.selections)
         self.by_default = any(selection.source == DEFAULT for selection in self.selections)
         self.given = given_by_others(case, family)
-        self.held = [d for d in with_instances(case.host.of(family)) if d.nodes[0] in self.given]
+        # Either of a MIG instance's two capability nodes shows that it is meant.
+        devices = with_instances(case.host.of(family))
+        self.held = [d for d in devices if self.given.intersection(d.nodes[: 2 if d.parent else 1])]
         # The devices that it must have whole, and those of which the docs leave that open.
         self.granted, self.undecided = [], []
         # The causes that must stop it, and those that may.

@@ -158,3 +158,10 @@ def test_fabric_that_is_down_is_not_traded_for_a_management_card_in_silence():
     adapters, said = auto(host)
 
     assert adapters == ["mlx5_1"] and "mlx5_0, is down" in said
+
+
+def test_auto_beside_all_depends_on_no_gpu():
+    snapshot = SAMPLES["gpu-node"]().snapshot() | {"errors": {"/proc/driver/nvidia/gpus": 5}}
+
+    assert plan_for(snapshot, MELLANOX_VISIBLE_DEVICES="all,auto").problems == []
+    assert plan_for(snapshot, MELLANOX_VISIBLE_DEVICES="auto").problems

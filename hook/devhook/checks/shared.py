@@ -10,6 +10,7 @@ from devhook.model.checks import (
     BROKEN,
     CONTAINER,
     DEGRADED,
+    DEVICE_NODE,
     EXPECT,
     GRANTED_BY_OTHERS,
     HOST,
@@ -129,6 +130,21 @@ def ownerless_nodes(seen: Observation) -> Iterator[Finding]:
             yield Finding(STALE_NODE, path, text, terms.caller.advice.regrant, origin=origin)
 
 
+def parts_without_their_device(seen: Observation) -> Iterator[Finding]:
+    """A device is known by its first node, so one that lacks just that one would pass for not given."""
+    terms, paths = seen.terms, seen.terms.spec.given.paths
+    if not terms.holding or terms.stance.giver in (LATER, NOBODY):
+        return
+    explained = {node.path for device in seen.held for node in device.nodes}
+    explained.update(device.nodes[0].path for device in seen.scan.devices if device.nodes)
+    for device in (device for device in seen.scan.devices if device.nodes and device not in seen.held):
+        if given := paths.intersection(n.path for n in device.nodes if not n.optional) - explained:
+            explained |= given
+            text = f"{device.nodes[0].path} is missing in the container, which has {min(given)}"
+            finding = device.finding(DEVICE_NODE, text, terms.caller.advice.regrant)
+            yield finding._replace(origin=terms.origin_of(min(given)))
+
+
 def denied_since(seen: Observation) -> Iterator[Finding]:
     """A CDI spec that is older than the policy goes on giving what the policy has taken back."""
     terms = seen.terms
@@ -162,6 +178,7 @@ CHECKS = (
     memlock,
     plugins_allocation,
     ownerless_nodes,
+    parts_without_their_device,
     denied_since,
     over_allocation,
 )

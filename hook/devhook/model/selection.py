@@ -66,7 +66,7 @@ def parse_selection(
         reading = (
             "^ excludes only the entry that it is on, not the whole list as in NCCL, so the rest is selected"
         )
-    return Selection(variable, value, named, excluded, everything, auto, reading=reading)
+    return Selection(variable, value, named, excluded, everything, auto and not everything, reading=reading)
 
 
 def _keys(

@@ -55,10 +55,10 @@ def peers_of(scans: Scans) -> Peers:
 def _choose(family: Family, terms: Terms, scan: Scan, peers: Peers) -> Choice:
     steps, choices = family.steps(), []
     for selection in terms.selections if terms.stance.giver != NOBODY else ():
-        if selection.is_default and selection.auto and not (peers.anchors or selection.all):
+        if selection.is_default and selection.auto and not peers.anchors:
             selection = selection._replace(auto=False, none=not selection.named)
         choice = select(selection, steps.catalog(scan, selection, peers), terms)
-        if selection.auto and not selection.all and terms.stance.gives:
+        if selection.auto and terms.stance.gives:
             from devhook.plan.auto import with_nearest
 
             choice = with_nearest(choice, str(selection), scan, terms, peers.anchors)

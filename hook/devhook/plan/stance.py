@@ -56,7 +56,8 @@ def _terms(family: Family, request: Request, policy: Policy, target: Target) -> 
     else:
         stance = _stance(family, selections, holding, policy, target)
     # KubeVirt changes the owner of a guest's nodes after its pod has started.
-    spec = spec._replace(any_user=True) if caller.in_pod and family.role == GUEST_DEVICE else spec
+    if caller.in_pod and family.role == GUEST_DEVICE and not stance.gives:
+        spec = spec._replace(any_user=True)
     return Terms(
         stance,
         settings,

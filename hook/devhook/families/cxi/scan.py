@@ -36,7 +36,7 @@ _NETWORK = Network(
 
 
 def read(host: Host, terms: Terms) -> Scan:
-    auto = terms.stance.gives and any(each.auto and not each.all for each in terms.selections)
+    auto = terms.stance.gives and any(each.auto for each in terms.selections)
     nics = [_read_nic(host, name) for name in numbered_entries(host, KIND, CLASS, USER_CLASS)]
     links = {nic.name: read_link(host, nic) for nic in nics if auto or terms.expect["cxi_links"]}
     return Scan(

@@ -71,12 +71,14 @@ class Inventory:
 
     def _ownerless(self, terms: Terms, scan: Scan) -> Iterator[str]:
         owned = {node.path for device in scan.devices for node in device.nodes}
+        # A node that the kernel lists may still be that of a device which could not be read.
+        is_in_doubt = any(device.doubt and not device.nodes for device in scan.devices)
         for path in sorted(terms.spec.given.paths - owned):
             stem = path.rstrip("0123456789")
             if stem == path or (listing := scan.numbered.get(stem)) is None:
                 continue
             with suppress(OSError):
-                if listing and self.host.stat(f"{listing}/{path.rpartition('/')[2]}"):
+                if listing and not is_in_doubt and self.host.stat(f"{listing}/{path.rpartition('/')[2]}"):
                     continue
                 # With no list to go by, it takes a card on the bus: a Jetson's GPU has such a node too.
                 if listing or scan.devices or scan.idle:

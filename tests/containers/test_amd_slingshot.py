@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from devhook.samples import amd_slingshot
+from devhook.samples.builder import KFD_TOPOLOGY
 from tests.support.enroot import Enroot
 from tests.support.machine import USER
 from tests.support.oci import Bundle, nodes, refusal, usable
@@ -212,3 +213,9 @@ def test_wrapper_leaves_the_gpus_to_the_toolkit_that_it_calls(node):
 
 def test_entry_that_names_no_gpu_refuses_in_the_hosts_dev_too(node):
     assert "'9': no such device" in refusal(Enroot(node).start(AMD_VISIBLE_DEVICES="1,9"))
+
+
+def test_pod_whose_gpu_cannot_be_read_is_not_said_to_have_none(node):
+    node.run("sh", "-c", f"cd {KFD_TOPOLOGY}/2; rm properties; ln -s properties properties", check=True)
+
+    assert warned(Bundle(node).in_pod().grant(*BY_TOOLKIT).run()) == ["unreadable"]

@@ -184,7 +184,8 @@ class Share:
     def gpus(self):
         """Those that `auto` is to be near, or None where the docs leave that open."""
         case = self.case
-        if self.must or (self.may and not self.refuses):
+        is_unchecked = self.standing == VERIFIES and any(cause.is_read_error for cause in self.may)
+        if self.must or is_unchecked or (self.may and not self.refuses):
             return None
         if self.standing in (INJECTS, VOUCHES):
             return self.granted

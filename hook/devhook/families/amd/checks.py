@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from devhook.errors import shorten
-from devhook.families.amd import KFD, VARIABLE
+from devhook.families.amd import KFD, NODES, VARIABLE
 from devhook.families.amd.hiding import filters_beyond
 from devhook.model.checks import APP_SELECTION, CONTAINER, DEVICE_NODE, Finding
 from devhook.model.grant import Observation
@@ -12,7 +12,8 @@ from devhook.model.grant import Observation
 def kfd_alone(seen: Observation) -> Iterator[Finding]:
     terms = seen.terms
     is_unasked = terms.holding and not (terms.selections or terms.spec.given.whole_dev)
-    if is_unasked and not seen.held and any(gpu.nodes for gpu in seen.scan.devices):
+    has_one = seen.held or any(path.startswith(f"{NODES}/renderD") for path in terms.spec.given.paths)
+    if is_unasked and not has_one and any(gpu.nodes for gpu in seen.scan.devices):
         text, remedy = (
             f"it has {KFD} and no GPU's render node, so ROCm will find no GPU",
             terms.caller.advice.regrant,

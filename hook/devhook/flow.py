@@ -5,7 +5,6 @@ from devhook.checks.verdict import strongest, verdict
 from devhook.container.base import Container
 from devhook.errors import Problem, explain
 from devhook.families import node_prefixes
-from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.model.caller import SERVING, START
 from devhook.model.checks import CONTAINER, SET_UP
@@ -41,20 +40,18 @@ def run(inventory: Inventory, request: Request, policy: Policy, target: Target, 
             [SET_UP.finding(CONTAINER, f"cannot verify its devices: {explain(error)}", "devhook doctor")]
         )
     if views:
-        plan = plan.then(
-            (), [_observe_again(inventory.host, seen, views, container) for seen in plan.observations]
-        )
+        plan = plan.then((), [_observe_again(plan, seen, views, container) for seen in plan.observations])
     if plan.problems or not container.is_starting:
         return plan
     return plan.then([change for seen in plan.observations for change in read_changes(inventory.host, seen)])
 
 
-def _observe_again(host: Host, seen: Observation, views: Views, container: Container) -> Observation:
+def _observe_again(plan: Plan, seen: Observation, views: Views, container: Container) -> Observation:
     held, findings = verified(seen.grant, views)
     if set(held) == set(seen.held):
         return seen._replace(findings=findings)
     # Another tool's hook may have given devices that the spec does not list.
-    return observe(host, seen.grant, held, container.open_image, findings)
+    return observe(plan.condition, seen.grant, held, container.open_image, findings)
 
 
 def is_of_concern(request: Request, target: Target) -> bool:

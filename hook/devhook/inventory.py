@@ -37,13 +37,17 @@ class Inventory:
 
     def everything(self) -> list[Device]:
         """Returns every device, the broken and the taken included."""
-        policy = Policy({})
+        scans = self.by_names(Policy({}))
+        return [device for family in FAMILIES for device in every_device(scans, family.name)]
+
+    def by_names(self, policy: Policy) -> Scans:
+        """Reads every family, as far as it takes to know its devices."""
         rest = policy.expect, policy.deny, policy.name, NAMES
         scans = self.scan({name: Terms(SERVING, table, *rest) for name, table in policy.tables.items()})
         for _, scan in scans.values():
             if scan.failure:
                 raise BadInput(scan.failure.text)
-        return [device for family in FAMILIES for device in every_device(scans, family.name)]
+        return scans
 
     def _may_have_driver(self, family: Family) -> bool:
         try:

@@ -1,7 +1,6 @@
 """Every device of a host, each judged by the flow as a start that named it would be."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,10 +11,12 @@ from devhook.container.base import Container
 from devhook.errors import REFUSE, BadInput, Problem
 from devhook.families import FAMILIES, family_named
 from devhook.flow import run
-from devhook.host import pci
+from devhook.health.condition import about_every_device
+from devhook.health.look import Look
 from devhook.inventory import Inventory
+from devhook.model import narrowed
 from devhook.model.caller import SERVING, SURVEY, Caller
-from devhook.model.checks import EXPECT, HOST, LINK_DEGRADED, POLICY, SET_UP, WITHHELD, Finding, unreadable
+from devhook.model.checks import EXPECT, HOST, POLICY, SET_UP, WITHHELD, Finding, unreadable
 from devhook.model.device import Device
 from devhook.model.grant import Choice, Edits, Grant, Observation
 from devhook.model.spec import Spec
@@ -63,6 +64,7 @@ class Survey:
         target = Target(Spec(any_user=True), self.caller)
         plan = run(inventory, Request({}), policy, target, Container(waits=makes_nodes))
         self.scans, pairs = plan.scans, zip(plan.observations, plan.verdicts, strict=True)
+        self.look = narrowed(plan.condition, Look)
         order = [family.name for family in FAMILIES]
         devices = (
             Judged(seen, found) for seen, found in pairs if seen.terms.surveying and seen.grant.choice.named
@@ -103,24 +105,23 @@ class Survey:
             findings.append(unreadable(HOST, error))
         except BadInput as error:
             findings.append(bad_policy(error))
-        return self.judge((*findings, *self._narrow_links(seen)))
-
-    def _narrow_links(self, seen: Observation) -> Iterator[Finding]:
-        cards = {
-            device.bdf: device for device in reversed(seen.held) if device.nodes and not device.by_name_only
-        }
-        for bdf, device in reversed(cards.items()):
-            with suppress(OSError):
-                now, best = pci.lanes(self.host, bdf)
-                if 0 < now < best:
-                    text = f"its PCIe link has {now} lanes, and can have {best}"
-                    yield device.finding(LINK_DEGRADED, text, f"reseat it; lspci -vv -s {bdf}")
+        family = seen.grant.family
+        findings += about_every_device(family, self.look.notes(family))
+        findings += (finding for _, finding in self.look.missing(family, seen.terms, seen.scan))
+        return self.judge(findings)
 
     def problems(self) -> list[Problem]:
         """Returns what is wrong with the host as a whole, and then with each device that is in service."""
         of_host = (problem for seen in self.families for problem in self.of_host(seen))
-        of_devices = (problem for each in self.devices if each.in_service for problem in each.problems)
-        return list(dict.fromkeys((*self.failures, *of_host, *of_devices)))
+        # The devices on one function share its condition.
+        of_devices: dict[object, Problem] = {}
+        for each in (each for each in self.devices if each.in_service):
+            shared = {finding.text for finding in each.seen.condition}
+            for problem in each.problems:
+                of_devices.setdefault(
+                    (each.device.key, problem.text) if problem.text in shared else problem, problem
+                )
+        return list(dict.fromkeys((*self.failures, *of_host, *of_devices.values())))
 
 
 def bad_policy(error: Exception) -> Finding:

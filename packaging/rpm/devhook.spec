@@ -53,6 +53,8 @@ fi
 /usr/bin/devhook
 /usr/bin/devhook-runtime
 /usr/lib/devhook
+/usr/lib/systemd/system/devhook-monitor.service
+/usr/lib/systemd/system/multi-user.target.wants/devhook-monitor.service
 /usr/lib/tmpfiles.d/devhook.conf
 /usr/libexec/devhook
 /usr/share/bash-completion/completions/devhook

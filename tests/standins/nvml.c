@@ -1,6 +1,8 @@
 /* A stand-in for libnvidia-ml.so.1, for the real Python binding to load. It answers from a file of lines:
  *   gpu BUS_ID UUID MILLIWATTS     mig UUID GI CI     process PID BYTES SM_PERCENT     mig-mode     lost     hang
  *   fabric STATE STATUS     joins-after READINGS
+ *   recovery ACTION     ecc VOLATILE LIFETIME     remap DONE PENDING FAILED     retiring     sram     fails CODE
+ *   nvlinks UP OF     nvlink-errors COUNT     slowdown BITS     fabric-health MASK SUMMARY
  * All but hang belong to the gpu before them. */
 #include <stdio.h>
 #include <string.h>
@@ -13,9 +15,13 @@ struct process { unsigned pid; unsigned long long bytes; unsigned gi, ci; };
 struct sample { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; };
 struct pci { char legacy[16]; unsigned numbers[5]; char bus_id[32]; };
 struct fabric { unsigned char cluster[16]; unsigned status, clique; unsigned char state; };
+struct fabric_v3 { unsigned version; struct { unsigned char cluster[16]; unsigned status, clique; } is; unsigned char state; unsigned mask; unsigned char summary; };
+struct field { unsigned id, scope; long long time, latency; unsigned type, result; unsigned long long value; };
+struct sram { unsigned version; unsigned long long counts[11]; unsigned exceeded; };
 struct device {
     char bus_id[32], uuid[96];
     unsigned milliwatts, gi, ci, lost, mig_mode, fabric_state, fabric_status, joins_after,
+        has_recovery, recovery, ecc[2], remap[3], retiring, sram, fails, links[2], link_errors, slowdown, health[2],
         mig_count, process_count, sm[MAX];
     struct process processes[MAX];
     struct device *migs;
@@ -47,6 +53,26 @@ int nvmlInitWithFlags(unsigned flags)
             fields = fscanf(file, "%u %u", &gpu->fabric_state, &gpu->fabric_status);
         } else if (!strcmp(word, "joins-after")) {
             fields = fscanf(file, "%u", &gpu->joins_after);
+        } else if (!strcmp(word, "recovery")) {
+            gpu->has_recovery = fields = fscanf(file, "%u", &gpu->recovery);
+        } else if (!strcmp(word, "ecc")) {
+            fields = fscanf(file, "%u %u", gpu->ecc, gpu->ecc + 1);
+        } else if (!strcmp(word, "remap")) {
+            fields = fscanf(file, "%u %u %u", gpu->remap, gpu->remap + 1, gpu->remap + 2);
+        } else if (!strcmp(word, "retiring")) {
+            gpu->retiring = 1;
+        } else if (!strcmp(word, "sram")) {
+            gpu->sram = 1;
+        } else if (!strcmp(word, "fails")) {
+            fields = fscanf(file, "%u", &gpu->fails);
+        } else if (!strcmp(word, "nvlinks")) {
+            fields = fscanf(file, "%u %u", gpu->links, gpu->links + 1);
+        } else if (!strcmp(word, "nvlink-errors")) {
+            fields = fscanf(file, "%u", &gpu->link_errors);
+        } else if (!strcmp(word, "slowdown")) {
+            fields = fscanf(file, "%u", &gpu->slowdown);
+        } else if (!strcmp(word, "fabric-health")) {
+            fields = fscanf(file, "%u %u", gpu->health, gpu->health + 1);
         } else if (!strcmp(word, "mig-mode")) {
             gpu->mig_mode = 1;
         } else if (!strcmp(word, "lost")) {
@@ -74,6 +100,35 @@ int nvmlDeviceGetGpuFabricInfo(struct device *d, struct fabric *info)
     if (d->joins_after && !--d->joins_after)
         d->fabric_state = 3;
     *info = (struct fabric){.status = d->fabric_status, .state = d->fabric_state};
+    return d->fabric_state ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetTemperature(struct device *d, unsigned sensor, unsigned *degrees) { *degrees = 40; return d->fails; }
+int nvmlDeviceGetTotalEccErrors(struct device *d, unsigned uncorrected, unsigned lifetime, unsigned long long *n) { *n = d->ecc[lifetime]; return OK; }
+int nvmlDeviceGetRetiredPagesPendingStatus(struct device *d, unsigned *pending) { *pending = d->retiring; return OK; }
+int nvmlDeviceGetSramEccErrorStatus(struct device *d, struct sram *status) { status->exceeded = d->sram; return OK; }
+int nvmlDeviceGetCurrentClocksThrottleReasons(struct device *d, unsigned long long *bits) { *bits = d->slowdown; return OK; }
+int nvmlDeviceGetNvLinkState(struct device *d, unsigned n, unsigned *up) { *up = n < d->links[0]; return n < d->links[1] ? OK : NOT_SUPPORTED; }
+
+int nvmlDeviceGetRemappedRows(struct device *d, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed)
+{
+    *corrected = *uncorrected = d->remap[0], *pending = d->remap[1], *failed = d->remap[2];
+    return OK;
+}
+
+int nvmlDeviceGetFieldValues(struct device *d, int count, struct field *field)
+{
+    for (; count--; field++) {
+        field->type = 3;
+        field->value = field->id == 230 ? d->recovery : field->id == 162 && !field->scope ? d->link_errors : 0;
+        field->result = field->id != 230 || d->has_recovery ? OK : NOT_SUPPORTED;
+    }
+    return OK;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(struct device *d, struct fabric_v3 *info)
+{
+    info->state = d->fabric_state, info->mask = d->health[0], info->summary = d->health[1];
     return d->fabric_state ? OK : NOT_SUPPORTED;
 }
 

@@ -6,12 +6,15 @@ from devhook.install.stock_hooks import as_they_read
 from devhook.inventory import Inventory
 from devhook.model.spec import Spec
 from devhook.model.users import User
+from devhook.monitor.draining import examine_for_job, families_for
+from devhook.monitor.fitness import examine
 from devhook.plan import make_plan
 from devhook.plan.target import Target
 from devhook.policy import Policy
 from devhook.request import Request
 from devhook.slurm.step import in_step
 from devhook.snapshot import SnapshotHost
+from devhook.survey import Survey
 
 
 def target_for(env, uid=None, under_enroot=False, under_slurm=False, **facts):
@@ -32,6 +35,13 @@ def plan_for(host, policy=None, uid=None, target=None, **env):
     settings = Policy(snapshot.get("policy", {}) if policy is None else policy)
     inventory = Inventory(SnapshotHost(snapshot))
     return make_plan(Request(env), inventory, settings, target_for(env, uid, **target or {}))
+
+
+def health_of(host, policy=None, with_expect=False, job=None):
+    """What `slurm health` makes of a host, or with a job's variables, its prolog."""
+    snapshot = host if isinstance(host, dict) else host.snapshot()
+    survey = Survey(Inventory(SnapshotHost(snapshot)), Policy(policy or {}), families=families_for(job))
+    return examine(survey, with_expect) if job is None else examine_for_job(survey, with_expect, job)
 
 
 def notes(plan):

@@ -5,16 +5,14 @@ import json
 
 import pytest
 
-from devhook.inventory import Inventory
 from devhook.model.spec import Given
 from devhook.plan.observing import read_changes
 from devhook.policy import Policy
 from devhook.samples import amd_slingshot, gpu_node, six_adapters
 from devhook.samples.builder import KFD_TOPOLOGY, SimulatedHost
-from devhook.slurm.draining import examine_for_job
 from devhook.snapshot import SnapshotHost
 from devhook.snapshot.capture import capture
-from tests.support.plans import chosen, given, notes, plan_for, refused
+from tests.support.plans import chosen, given, health_of, notes, plan_for, refused
 
 DIVIDED, WHOLE = "0000:c1:00.0", "0000:05:00.0"
 SERIAL = "d7c45e9a3b120f00"
@@ -189,9 +187,7 @@ def test_instinct_that_cannot_compute_refuses_all_and_drains_the_node(driver, sa
     host.function("0000:e0:00.0", "1002:740c", "0x038000", driver)
 
     assert said in refused(plan_for(host, amd="all"))
-    health = examine_for_job(
-        Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": "0"}
-    )
+    health = health_of(host, job={"SLURM_JOB_GPUS": "0"})
     assert [said in fault.text for fault in health.faults] == [True]
 
 
@@ -276,9 +272,9 @@ def test_list_draws_partitions_below_their_gpu(devhook, saved):
 
 def test_doctor_finds_a_narrow_link_once_for_all_partitions(devhook, saved):
     host = partitioned()
-    host.write(host.functions[DIVIDED], current_link_width=8, max_link_width=16)
+    host.write(host.functions[DIVIDED], current_link_width=4, max_link_width=16)
 
-    assert devhook("doctor", saved(host))[1].count("its PCIe link has 8 lanes") == 1
+    assert devhook("doctor", saved(host))[1].count("its PCIe link has 4 lanes") == 1
 
 
 @pytest.mark.parametrize("denied", [(), (132,)])
@@ -300,9 +296,7 @@ def test_prolog_of_a_job_with_any_gpu_looks_at_them_all(monkeypatch, ids, faults
     host.files["/etc/slurm/gres.conf"] = "Name=gpu File=/dev/dri/renderD[130,131,128,129]\n"
     del host.nodes["/dev/dri/renderD130"]
 
-    health = examine_for_job(
-        Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {"SLURM_JOB_GPUS": ids}
-    )
+    health = health_of(host, job={"SLURM_JOB_GPUS": ids})
 
     assert ["renderD130 is missing" in fault.text for fault in health.faults] == [True] * faults
 

@@ -84,14 +84,14 @@ def test_checks_table_wins_over_a_familys_own_key():
 
 
 @pytest.mark.parametrize("target", [{}, holding(*range(6))], ids=["injecting", "verifying"])
-def test_all_minds_a_port_that_is_down_only_if_too_few_are_left(target):
+def test_all_minds_ports_that_are_down_alike_only_if_too_few_are_left(target):
     def findings(expected, *down):
         policy = {"expect": {"active_ports": expected}}
         plan = plan_for(hosts.unplug(six_adapters(), *down), policy, target=target, rdma="all")
         return [finding.text for finding in plan.findings]
 
-    assert findings(0, *NAMES[:5]) == findings(5, "mlx5_0") == []
-    assert findings(6, "mlx5_0") == ["it has 5 of the 6 expected active ports"]
+    assert findings(0, *NAMES[:5]) == findings(3, *NAMES[1::2]) == []
+    assert findings(6, *NAMES[1::2]) == ["it has 3 of the 6 expected active ports"]
     assert findings(6, *NAMES) == ["none of the 6 has an active port"]
 
 
@@ -102,7 +102,7 @@ def test_adapter_is_not_called_down_because_the_active_one_before_it_does_not_op
     views = {node.path: node.view() for audit in grant.audits for node in audit.nodes}
 
     held, findings = verified(grant, views | {"/dev/infiniband/uverbs0": NodeView()})
-    seen = observe(SnapshotHost(host.snapshot()), grant, held, lambda: None, findings)
+    seen = observe(plan.condition, grant, held, lambda: None, findings)
 
     assert len(held) == 5 and checks(plan.then((), [seen])) == []
 
@@ -240,7 +240,7 @@ def test_doctor_wants_peer_memory_or_dma_buf_beside_adapters(doctor, module, ker
 
 
 def test_list_shows_each_adapters_rate_and_firmware(ask):
-    header, *rows = (line.split() for line in ask(slow(), "list").splitlines())
+    header, *rows = (line.split() for line in ask(slow(), "list").partition("\n\n")[0].splitlines())
     columns = [[row[header.index(name)] for name in ("GB/S", "FIRMWARE")] for row in rows]
     fifth = json.loads(ask(slow(), "list", "--json"))["devices"][4]
 

@@ -260,7 +260,7 @@ def test_refusals_are_bounded_and_counted_under_concurrent_starts(devhook, store
     messages.record_refusal({"container": "abcdef"}, "the last", [])
 
     assert len(list((store / "refusals").iterdir())) == messages.KEPT
-    assert history.refusal_total(os.geteuid()) == 301
+    assert history.tally_of(os.geteuid())[0] == 301
     assert devhook("why", "abc")[1].endswith("\nthe last\n") and devhook("why")[1].endswith("\nthe last\n")
     assert devhook("why", "../0")[0] == 1
     Validator(SCHEMAS["why"]).validate(json.loads(devhook("why", "--json")[1]))

@@ -6,15 +6,13 @@ import shutil
 
 import pytest
 
-from devhook.inventory import Inventory
 from devhook.model.spec import Given
 from devhook.policy import Policy
 from devhook.samples import amd_slingshot, gpu_node, six_adapters
 from devhook.samples.builder import SimulatedHost
-from devhook.slurm.draining import examine_for_job
 from devhook.snapshot import SnapshotHost
 from devhook.snapshot.capture import capture
-from tests.support.plans import chosen, given, plan_for, refused
+from tests.support.plans import chosen, given, health_of, plan_for, refused
 from tests.support.verbs import LIBIBVERBS
 
 SECOND = "0000:44:00.0"
@@ -82,7 +80,7 @@ def test_broken_nic_refuses_those_who_would_get_it_and_drains_the_node(removed, 
     for value in ("all", SECOND, "auto"):
         assert said in refused(plan_for(host, amd="1", cxi=value))
     assert nics(plan_for(host, amd="0", cxi="auto")) == ["cxi0"]
-    assert len(examine_for_job(Inventory(SnapshotHost(host.snapshot())), Policy({}), False, {}).faults) == 1
+    assert len(health_of(host, job={}).faults) == 1
 
 
 def test_nic_that_is_denied_or_another_jobs_is_left_out_of_all():

@@ -127,7 +127,7 @@ def test_walkthrough_shows_the_family_that_the_tests_run():
 def test_every_metric_is_listed():
     listed = re.findall(r"(?m)^\| `devhook_(\w+)`", page("metrics.md"))
 
-    assert sorted(listed) == sorted([*gauges(), "refusals_total"])
+    assert sorted(listed) == sorted([*gauges(), "refusals_total", "findings_total"])
 
 
 def test_chart_has_this_version_and_this_policys_schema():

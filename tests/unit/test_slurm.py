@@ -2,18 +2,13 @@
 
 import pytest
 
-from devhook.health import examine
-from devhook.inventory import Inventory
 from devhook.model.spec import Given
-from devhook.policy import Policy
 from devhook.records.holders import _owner_uid_request, _slurm_job
 from devhook.samples import SimulatedHost, gpu_node
 from devhook.slurm import control
 from devhook.slurm.allocation import ids_on_node
-from devhook.slurm.draining import examine_for_job
-from devhook.snapshot import SnapshotHost
 from tests.support.hosts import entry, set_port
-from tests.support.plans import chosen, plan_for, refused
+from tests.support.plans import chosen, health_of, plan_for, refused
 
 UNDER_SLURM = {"under_slurm": True, "under_enroot": True}
 PER_TASK = {"SLURM_GPUS_PER_TASK": "1", "SLURM_NTASKS": "2"}
@@ -174,9 +169,7 @@ def test_gpu_that_has_gone_refuses_under_enroots_own_hook_too():
 
 
 def faults(host, policy=None, job=None, with_expect=False):
-    node = Inventory(SnapshotHost(host.snapshot())), Policy(policy or {}), with_expect
-    health = examine(*node) if job is None else examine_for_job(*node, job)
-    return [fault.check for fault in health.faults]
+    return [fault.check for fault in health_of(host, policy, with_expect, job).faults]
 
 
 @pytest.mark.parametrize(

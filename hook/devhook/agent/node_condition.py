@@ -8,14 +8,17 @@ from devhook.agent.cluster import Cluster, Condition
 from devhook.agent.log import log
 from devhook.errors import BadInput, Problem, explain
 from devhook.families import FAMILIES
-from devhook.health import examine
+from devhook.health import memory
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux.child import run_in_child
+from devhook.monitor.fitness import examine
 from devhook.policy import POLICY_PATH, load_policy
+from devhook.survey import Survey
 
 DIRECTORIES = [
     os.path.dirname(POLICY_PATH),
+    memory.DIRECTORY,
     *(each.node_directory for each in FAMILIES if each.node_directory),
 ]
 _TIME_LIMIT = 60
@@ -54,7 +57,7 @@ def judge() -> Condition:
         policy = load_policy()
     except BadInput as error:
         return Condition("Unknown", "PolicyError", str(error))
-    faults, doubts, _ = examine(Inventory(Host()), policy, with_expect=True)
+    faults, doubts, _ = examine(Survey(Inventory(Host()), policy, makes_nodes=True), with_expect=True)
     if faults:
         return Condition("True", "DeviceBroken", _listed(faults))
     if doubts:

@@ -1,11 +1,12 @@
 """The agent's life: its tasks, each in a thread, and what it leaves behind."""
 
+import os
 import shutil
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from wsgiref.simple_server import WSGIServer
 
 from devhook.agent import node_condition, pod_events
@@ -14,15 +15,16 @@ from devhook.agent.host_copy import HostCopy
 from devhook.agent.log import log
 from devhook.agent.plugin import Plugin
 from devhook.families import FAMILIES
+from devhook.health.memory import BASELINE
 from devhook.install.changes import LEDGER
 from devhook.linux.child import find_program
 from devhook.linux.events import Watcher
 from devhook.linux.files import exists
+from devhook.monitor.service import run_monitor, stop_writing
 from devhook.policy import hosts_policy_files
 from devhook.records import stores
 from devhook.records.agents import BANS_DIRECTORY, connected_runtimes
 
-# The kernel sends no event when a port goes down or a GPU stops answering.
 _LOOK_AGAIN = 30
 _RECONNECT = 0.2
 
@@ -43,6 +45,7 @@ def run_agent(
 
     _repeat("serve the runtime", plugin.serve, lambda: time.sleep(_RECONNECT))
     _repeat("serve metrics", metrics.serve_forever, lambda: time.sleep(1))
+    _repeat("watch the devices", run_monitor, lambda: time.sleep(_LOOK_AGAIN))
     _repeat("post Events", events.post_new, _until_change(pod_events.DIRECTORIES))
     _repeat("set the node's condition", condition.refresh, _until_change(node_condition.DIRECTORIES))
     _repeat("report a ban on hooks", lambda: _report_ban(plugin, cluster), _until_change([BANS_DIRECTORY]))
@@ -79,9 +82,13 @@ def _leave_no_trace(copy: HostCopy) -> None:
     # Where the host has a devhook of its own, the records are that one's too.
     has_its_own = find_program("devhook") or exists(LEDGER)
     log.info("uninstalling")
+    stop_writing(5)
     copy.remove()
     if not has_its_own:
         shutil.rmtree(stores.ROOT_STORE, ignore_errors=True)
+        with suppress(OSError):
+            os.unlink(BASELINE)
+            os.rmdir(os.path.dirname(BASELINE))
 
 
 def _until_change(directories: list[str]) -> Callable[[], None]:

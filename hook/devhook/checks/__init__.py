@@ -13,4 +13,4 @@ def run_checks(seen: Observation) -> list[Finding]:
         own = family_named(seen.grant.family).steps().checks
         checks = (*(links.CHECKS if seen.scan.network else ()), *own, *shared.CHECKS)
         findings += [finding for check in checks for finding in check(seen)]
-    return [*findings, *seen.image.findings]
+    return [*findings, *links.unsaid(seen.condition, findings), *seen.image.findings]

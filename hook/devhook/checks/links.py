@@ -1,13 +1,21 @@
 """The checks that hold for every kind of network adapter."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from devhook.checks.shared import gets_nothing
 from devhook.errors import shorten
 from devhook.families import family_named
 from devhook.families.covers import is_covered
-from devhook.model.checks import APP_SELECTION, HOST, LINK_DEGRADED, NOTHING_GRANTED, PORT_DOWN, Finding
+from devhook.model.checks import (
+    APP_SELECTION,
+    HOST,
+    LINK_DEGRADED,
+    NOTHING_GRANTED,
+    PORT_DOWN,
+    REMARK,
+    Finding,
+)
 from devhook.model.grant import Observation
 from devhook.model.network import Network
 
@@ -31,7 +39,9 @@ def port_down(seen: Observation) -> Iterator[Finding]:
         )
         yield PORT_DOWN.finding(family_named(seen.grant.family).every_device, text, _cabling(network))
         return
-    for device, link in links:
+    # A survey names each device, and is told which have no cable by design.
+    spare = {finding.device for finding in seen.condition if finding.check.effect == REMARK}
+    for device, link in (pair for pair in links if pair[0].id not in spare):
         if not link.active_ports and (all_down or device in named or network.uses_every_port):
             yield device.finding(
                 PORT_DOWN, link.error or "it has no active port", _cabling(network, device.name)
@@ -59,6 +69,14 @@ def link_degraded(seen: Observation) -> Iterator[Finding]:
                 text = f"its port {port.number} runs at {port.gbps:g} of the {expected} expected Gb/s"
                 remedy = f"{network.status_command.format(name=device.name)}; reseat or change the cable"
                 yield device.finding(LINK_DEGRADED, text, remedy)
+
+
+def unsaid(condition: Sequence[Finding], findings: Sequence[Finding]) -> list[Finding]:
+    """Returns the condition less what the checks above have already said of a port."""
+    said = {(each.check, each.device) for each in findings if each.subject != HOST} if condition else set()
+    of_ports = (each for each in condition if each.text.startswith("its port "))
+    repeated = {each for each in of_ports if {(each.check, each.device), (each.check, "")} & said}
+    return [finding for finding in condition if finding not in repeated]
 
 
 def has_expected_rate(seen: Observation) -> bool:

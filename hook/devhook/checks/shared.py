@@ -57,11 +57,8 @@ def unsupported_hardware(seen: Observation) -> Iterator[Finding]:
 def expected_devices(seen: Observation) -> Iterator[Finding]:
     """A card that has left the bus is absent from `all`. It may or may not have been wanted otherwise."""
     terms, stance = seen.terms, seen.terms.stance
-    is_acted_on = stance.gives or (
-        stance.beside_tool and not (terms.caller.in_pod or terms.spec.has_every_device)
-    )
     for selection in terms.selections:
-        if selection.all and is_acted_on:
+        if selection.all and terms.acts_on_all:
             yield from shortfall(seen, selection.variable, EXPECT)
         elif (
             (selection.all or selection.auto)

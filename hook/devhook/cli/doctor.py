@@ -1,6 +1,7 @@
 """`doctor`."""
 
 import json
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,7 +9,9 @@ from collections.abc import Iterator
 from devhook.cli.options import open_host, open_policy
 from devhook.cli.printing import paint, print_json
 from devhook.errors import DONE, REFUSE, REFUSED, WARN, BadInput, Problem, printable, shorten
+from devhook.health.record import RECORD, STALE, WATCHED, read_record
 from devhook.inventory import Inventory
+from devhook.linux.process import has_systemd
 from devhook.model import Json
 from devhook.model.checks import POLICY, SET_UP_ADVICE, Finding
 from devhook.policy import Policy, dotted, usable_policy
@@ -61,6 +64,8 @@ def _examine(options: Namespace) -> list[Json]:
         for selector in sorted(policy.deny - known)
     ]
     rows += _rows([*problems, *survey.judge([*advice, *_shifting_names(survey, policy)])])
+    if options.host is None and survey.devices:
+        rows += _about_monitor(survey)
     # A snapshot holds no engine's configuration.
     if options.host is None and options.engine != ["none"]:
         from devhook.install.diagnosis import wiring_findings
@@ -68,6 +73,20 @@ def _examine(options: Namespace) -> list[Json]:
         wired, findings = wiring_findings(options.engine)
         rows += [_ok(engine, "it calls the hook") for engine in wired] + _rows(survey.judge(findings))
     return rows
+
+
+def _about_monitor(survey: Survey) -> list[Json]:
+    standing = read_record(survey.host).get("standing")
+    if standing == WATCHED:
+        return [_ok("monitor", "it is running")]
+    # Without systemd, nothing was to turn it on.
+    if not (standing == STALE or (not standing and (os.path.exists(RECORD) or has_systemd()))):
+        return []
+    text = "it is not running, so a start learns of no fault that only a driver or root can see"
+    remedy = (
+        "devhook install; journalctl -u devhook-monitor" if has_systemd() else "run `devhook monitor` as root"
+    )
+    return _rows(survey.judge([SET_UP_ADVICE.finding("monitor", text, remedy)]))
 
 
 def _shifting_names(survey: Survey, policy: Policy) -> Iterator[Finding]:

@@ -10,6 +10,8 @@ from devhook.cli.plan import show_plan
 from devhook.container.preview import Preview
 from devhook.errors import BadInput
 from devhook.flow import run
+from devhook.health.condition import Condition
+from devhook.host import Host
 from devhook.model.caller import Caller
 from devhook.oci.bundle import Bundle, load_state
 from devhook.oci.caller import bundle_directory
@@ -33,7 +35,7 @@ def run_prestart(options: Namespace) -> int:
             raise
         config = None
     if config is None or config.is_for_vm:
-        return show_plan(Plan(Request({}), Policy({}), Caller(), {}, ()), options)
+        return show_plan(Plan(Request({}), Policy({}), Caller(), {}, Condition(Host(), {}), ()), options)
     inventory, policy = open_inventory(options, usable_policy)
     request = request_of(bundle, options.cdi, cdi_devices(config))
     target = target_of(config, True, None, state.under_crun, options.cdi)

@@ -6,7 +6,15 @@ from contextlib import suppress
 
 from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, BadInput
-from devhook.install import ENGINES, containerd, containerd_config, podman, stock_hooks, user_records
+from devhook.install import (
+    ENGINES,
+    containerd,
+    containerd_config,
+    monitor_unit,
+    podman,
+    stock_hooks,
+    user_records,
+)
 from devhook.install.changes import Changes, Content, Ledger, content_of
 from devhook.install.diagnosis import (
     OPEN_POLICY,
@@ -37,6 +45,8 @@ def run_install(options: Namespace) -> int:
         changes, faults, notes = _install(options.engine, options)
     else:
         changes, faults, notes = _renew(options)
+    if not options.dry_run:
+        monitor_unit.bring_up_to_date()
     _report(options, recoded | changes, [*faults, *notes])
     return REFUSED if faults else DONE
 
@@ -86,6 +96,7 @@ def _install(engine: str, options: Namespace) -> tuple[Changes, list[str], list[
     changes, faults = ledger.claim(engine, wanted), []
     if engine in _STARTED_BY_USERS:
         changes |= ledger.claim(engine, user_records.wanted_files(ledger))
+    changes |= ledger.claim(engine, monitor_unit.wanted_files(ledger))
     if not options.dry_run:
         _commit(engine, ledger, changes)
         faults = [f"{engine} is still not wired in: {fault}" for fault in wiring_faults(engine)]
@@ -110,9 +121,16 @@ def _commit(engine: str, ledger: Ledger, changes: Changes) -> None:
 
 
 def run_uninstall(options: Namespace) -> int:
-    engine, ledger = options.engine, Ledger()
-    if engine == "containerd":
-        return _uninstall_containerd(options, ledger)
+    ledger = Ledger()
+    had_monitor = monitor_unit.is_in(ledger)
+    (_uninstall_containerd if options.engine == "containerd" else _uninstall)(options, ledger)
+    if had_monitor and not (options.dry_run or monitor_unit.is_in(ledger)):
+        monitor_unit.bring_up_to_date()
+    return DONE
+
+
+def _uninstall(options: Namespace, ledger: Ledger) -> None:
+    engine = options.engine
     staying = podman.what_must_stay(ledger) if engine == "podman" else None
     changes, notes = ledger.release(engine), []
     if staying:
@@ -124,10 +142,9 @@ def run_uninstall(options: Namespace) -> int:
             if os.path.exists(guard := guard_in_use(engine)):
                 notes.append(f"{engine} still calls {guard}, which is a package's or another engine's")
     _report(options, changes, notes)
-    return DONE
 
 
-def _uninstall_containerd(options: Namespace, ledger: Ledger) -> int:
+def _uninstall_containerd(options: Namespace, ledger: Ledger) -> None:
     containerd.follow_edits(ledger)
     in_use = containerd.scripts_in_use(ledger)
     changes = ledger.release("containerd", keeping=in_use)
@@ -140,7 +157,6 @@ def _uninstall_containerd(options: Namespace, ledger: Ledger) -> int:
     _report(
         options, changes | rewritten, [f"{path} stays, and passes every call on; {advice}" for path in in_use]
     )
-    return DONE
 
 
 def _wanted_files(engine: str, prefix: str | None, ledger: Ledger) -> dict[str, Content]:

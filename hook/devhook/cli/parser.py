@@ -13,7 +13,7 @@ from devhook.samples import SAMPLES
 
 SCHEMAS = (
     *("state", "config", "policy", "snapshot", "grant"),
-    *("list", "plan", "check", "doctor", "why", "ps", "metrics", "cdi", "install"),
+    *("list", "plan", "check", "doctor", "why", "ps", "metrics", "cdi", "install", "compare"),
 )
 
 
@@ -84,6 +84,19 @@ def build_parser(only: str = "") -> argparse.ArgumentParser:
         sub.add_argument(
             "--idle-watts", type=_watts, metavar="W", help="each GPU's idle power (default: the lowest seen)"
         )
+
+    if sub := command("monitor", "monitor.run", "watch the devices, as root", json=False, host=False):
+        mode = sub.add_mutually_exclusive_group()
+        mode.add_argument("--once", action="store_true", help="look once, save the result, and end")
+        mode.add_argument("--forget", metavar="DEVICE", help="drop what is remembered of a device, or of all")
+
+    if sub := command("compare", "compare.run", "find the nodes that differ from their kind"):
+        sub.add_argument(
+            "files", nargs="*", metavar="FILE", help="the nodes' lines (default: standard input)"
+        )
+        mode = sub.add_mutually_exclusive_group()
+        mode.add_argument("--emit", action="store_true", help="print this node's line")
+        mode.add_argument("--expect", action="store_true", help="print a policy.d file for each kind of node")
 
     command("snapshot", "snapshot.run", "print a scrubbed capture of this host, for --host")
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from devhook.errors import DONE, REFUSED, BadInput, explain, printable
 from devhook.linux.child import run_in_child
+from devhook.monitor.draining import judge_node
 from devhook.report import journal
 from devhook.slurm import control
-from devhook.slurm.draining import judge_node
 
 # Node Health Check drains a node whose checks take 30 seconds.
 _TIME_LIMIT = 25

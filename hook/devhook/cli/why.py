@@ -10,7 +10,7 @@ from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, printable
 from devhook.model import Json
 from devhook.records.history import recent_messages
-from devhook.records.messages import KEPT, REFUSALS, WARNINGS
+from devhook.records.messages import KEPT, REFUSALS, RUNNING, WARNINGS
 
 # A container has a hook for its variables and one for each CDI device, which run within this of each other.
 _SAME_START = timedelta(seconds=10)
@@ -21,7 +21,10 @@ def run(options: Namespace) -> int:
     if "/" in options.id:
         refusals, warnings = _each_once(refusals), _each_once(warnings)
     else:
-        refusals, warnings = refusals[-1:], _of_last_start(warnings)
+        since = [record for record in warnings if RUNNING in record["labels"]]
+        at_start = _of_last_start([record for record in warnings if RUNNING not in record["labels"]])
+        is_last = not options.id and warnings[-1:] == since[-1:]
+        refusals, warnings = refusals[-1:], since[-1:] if is_last else at_start + since * bool(options.id)
     if options.json:
         print_json({"refusals": refusals, "warnings": warnings})
         return DONE if refusals or warnings else REFUSED
@@ -29,6 +32,7 @@ def run(options: Namespace) -> int:
     shown = refusals + warnings if options.id else refusals or warnings
     for record in sorted(shown, key=lambda record: record["time"]):
         what = "Recorded" if record in refusals else f"{record['id']} started with warnings, recorded"
+        what = f"{record['id']} was warned while it ran, recorded" if RUNNING in record["labels"] else what
         lines = [f"{what} by uid {record['uid']} at {record['time']}", *record["message"].split("\n")]
         print(*map(printable, lines), sep="\n")
     if not shown:

@@ -16,6 +16,7 @@ from devhook.model.selection import Selection, parse_selection
 if TYPE_CHECKING:
     from devhook.families.reports import Reports
     from devhook.linux.image import Image
+    from devhook.model.health import Traits
 
 
 class Setting(NamedTuple):
@@ -63,6 +64,8 @@ class Steps(NamedTuple):
     # What the image lacks, and the files to give in the light of it. There is no image in a bare plan.
     fit_image: "Callable[[Image | None, Observation], Edits] | None" = None
     checks: tuple[Callable[[Observation], Iterable[Finding]], ...] = ()
+    # In what a device should be like its siblings, as far as any user can read that, and quickly.
+    read_traits: "Callable[[Host, Device], Traits]" = lambda *_: {}
     # Changes since `read`, beyond a node or a driver that has gone.
     read_changes: Callable[[Host, Scan, Sequence[Device]], Iterable[Finding]] = lambda *_: ()
 

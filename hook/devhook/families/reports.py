@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from devhook.host import Host
@@ -9,7 +10,8 @@ from devhook.host.nodes import existing_node
 from devhook.model import Json
 from devhook.model.checks import Finding
 from devhook.model.device import Device, Node
-from devhook.model.grant import Observation, Peers
+from devhook.model.grant import Observation, Peers, Scan
+from devhook.model.health import Count, Vitals, flaps
 from devhook.model.holder import Holder
 
 # A metric's name, its labels and its value.
@@ -61,6 +63,10 @@ class Reports(NamedTuple):
     # For `doctor`: what is wrong with the host as a whole, given every device in service. It raises BadInput
     # for a setting that names a file which is not what it should be.
     examine: Callable[[Host, Observation, Peers], Iterable[Finding]] = lambda *_: ()
+    # For the monitor's look, given what it kept last time and the seconds since boot.
+    read_vitals: Callable[[Host, Scan, Mapping[str, Json], float], Vitals] = lambda *_: Vitals()
+    # For `compare` and `metrics`: what nodes of one kind should share, beyond a device's traits.
+    facts: Callable[[Host, Device], Mapping[str, str]] = lambda *_: {}
     # For `metrics`: each gauge's help, by its name, and their samples.
     gauges: Mapping[str, str] = {}
     samples: Callable[[Observation, Meter], Iterable[Sample]] = lambda *_: ()
@@ -82,3 +88,22 @@ def numbered_nodes(host: Host, stem: str) -> list[Shown]:
     names = (name for name in host.entries(directory) if name.startswith(prefix))
     paths = [f"{directory}/{name}" for name in names if name.removeprefix(prefix).isdecimal()]
     return [Shown(path, existing_node(host, path)) for path in paths]
+
+
+def _netdev(host: Host, device: Device) -> str:
+    """Returns the directory of an adapter's own netdev, whose name is shorter than its children's."""
+    names = host.entries(f"{device.path}/net") if device.path else ()
+    return f"{device.path}/net/{min(names, key=len)}" if names else ""
+
+
+def netdev_facts(host: Host, device: Device) -> dict[str, str]:
+    netdev = _netdev(host, device)
+    return {"netdev": netdev.rpartition("/")[2], "MTU": host.read(f"{netdev}/mtu")} if netdev else {}
+
+
+def netdev_flaps(host: Host, device: Device) -> list[Count]:
+    """For an adapter with one port. This counts a drop that is over before the monitor looks."""
+    with suppress(OSError, ValueError):
+        if netdev := _netdev(host, device):
+            return [flaps("carrier", "1", int(host.read(f"{netdev}/carrier_down_count")))]
+    return []

@@ -1,6 +1,7 @@
 """Lists of names as Slurm writes them, such as gpu[01-16,20],login1."""
 
 import re
+from collections.abc import Iterable
 
 _RANGES = re.compile(r"\[(\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*)\]")
 _MAX_SPAN = 1024
@@ -59,3 +60,20 @@ def _fits(name: str, pattern: str) -> bool:
     from fnmatch import fnmatchcase
 
     return fnmatchcase(name, pattern)
+
+
+def abridged(names: Iterable[str]) -> list[str]:
+    """Returns the names with those that differ only in their last number put together."""
+    alike: dict[tuple[str, int, str], set[int]] = {}
+    for name in names:
+        if match := re.fullmatch(r"(.*?)([0-9]{1,9})([^0-9]*)", name):
+            alike.setdefault((match[1], len(match[2]), match[3]), set()).add(int(match[2]))
+        else:
+            alike[name, 0, ""] = set()
+    members = []
+    for (head, width, tail), numbers in sorted(alike.items()):
+        firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
+        spans = (dict.fromkeys(f"{end:0{width}}" for end in ends) for ends in zip(firsts, lasts, strict=True))
+        ranges = ",".join(map("-".join, spans))
+        members.append(f"{head}[{ranges}]{tail}" if len(numbers) > 1 else head + ranges + tail)
+    return members

@@ -2,15 +2,21 @@
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 from devhook.linux import syscalls
-from devhook.linux.files import ABSENT, list_directory, read_attribute
+from devhook.linux.files import ABSENT, list_directory, read_attribute, read_bytes
 from devhook.model import Json
+
+if TYPE_CHECKING:
+    from devhook.linux.kernel_log import Line
 
 # st_mode, st_uid, st_gid, st_rdev
 Stat = tuple[int, int, int, int]
 _MAX_LINKS = 40
+_ACS = 0x000D
 
 
 def resolve(path: str, readlink: Callable[[str], str], start: str = "") -> str:
@@ -28,6 +34,18 @@ def resolve(path: str, readlink: Callable[[str], str], start: str = "") -> str:
             else:
                 resolved += f"/{name}"
     return resolved or "/"
+
+
+def _acs_control(config: bytes) -> int:
+    """Follows the chain of extended capabilities. A header has an id, and the next one's place."""
+    place = 0x100
+    for _ in range(len(config) // 8):
+        header = int.from_bytes(config[place : place + 4], "little")
+        if header & 0xFFFF == _ACS:
+            return int.from_bytes(config[place + 6 : place + 8], "little")
+        if (place := header >> 20 & 0xFFC) < 0x100:
+            break
+    return 0
 
 
 class Host:
@@ -78,6 +96,20 @@ class Host:
         except OSError as error:
             error.filename = f"{function}/config"
             raise
+
+    def acs_control(self, port: str) -> int | None:
+        """Returns a bridge's ACS control register, 0 if it has none, or None where only root may read it."""
+        with suppress(OSError):
+            if len(config := read_bytes(f"{port}/config")) > 64:
+                return _acs_control(config)
+        return None
+
+    def kernel_log(self, pattern: str) -> "Sequence[Line]":
+        """Returns the kernel's lines that start so, or none where only root may read them."""
+        from devhook.linux.kernel_log import KernelLog
+
+        with closing(KernelLog(pattern)) as log:
+            return list(log.lines)
 
     def ask(self, topic: str, question: Callable[[], Json]) -> Json:
         """For what no file says. A snapshot keeps the answer under the topic's name."""

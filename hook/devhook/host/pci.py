@@ -95,18 +95,14 @@ def numa_node(host: Host, bdf: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def lanes(host: Host, bdf: str) -> tuple[int, int]:
-    """How wide a function's link is, and how wide it and its slot can make it. 0 where that is not known."""
-    path = host.follow(f"{DEVICES}/{bdf}") if bdf else ""
-    files = (
-        f"{path}/current_link_width",
-        f"{path}/max_link_width",
-        f"{path.rpartition('/')[0]}/max_link_width",
-    )
-    widths = [host.read(file) if path else "" for file in files]
-    # Functions with no link of their own say 0, 63 or 255.
-    now, own, slot = (int(text) if text.isdecimal() and int(text) <= 32 else 0 for text in widths)
-    return now, min(own, slot or own)
+def is_listed(host: Host, bdf: str) -> bool:
+    return bool(host.stat(f"{DEVICES}/{bdf}"))
+
+
+def model(host: Host, function: str) -> str:
+    """Returns its vendor, device and class, as in 15b3:101b:020700, or "" once it has gone."""
+    ids = [host.read(f"{function}/{name}").removeprefix("0x") for name in ("vendor", "device", "class")]
+    return ":".join(ids) if all(ids) else ""
 
 
 def bus_order(bdf: str) -> tuple[int, str]:

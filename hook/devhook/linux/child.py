@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from devhook.errors import unexpected
@@ -16,7 +17,7 @@ T = TypeVar("T")
 SYSTEM_DIRECTORIES = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _SIGKILL = 9
 # Killed, but perhaps stuck in a driver, where even SIGKILL waits.
-_abandoned: list[int] = []
+_abandoned: set[int] = set()
 
 
 def run_in_child(
@@ -66,7 +67,7 @@ def run_program(argv: list[str], time_limit: float, env: dict[str, str] | None =
 
 def _collect(pid: int, reader: int, writer: int, time_limit: float | None) -> tuple[bytes, int]:
     os.close(writer)
-    _abandoned[:] = [child for child in _abandoned if not os.waitpid(child, os.WNOHANG)[0]]
+    has_stuck_child()
     try:
         if time_limit is None:
             return drain(reader), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -75,10 +76,20 @@ def _collect(pid: int, reader: int, writer: int, time_limit: float | None) -> tu
     except TimeoutError:
         # A program leads a group, which has whatever it started.
         os.kill(-pid if os.getpgid(pid) == pid else pid, _SIGKILL)
-        _abandoned.append(pid)
+        _abandoned.add(pid)
         raise OSError(errno.ETIMEDOUT, f"no answer within {time_limit:g} s") from None
     finally:
         os.close(reader)
+
+
+def has_stuck_child() -> bool:
+    """Says whether one that was killed has yet to end. It reaps those that have."""
+    for pid in list(_abandoned):
+        with suppress(ChildProcessError):  # It is our parent's, or another thread has reaped it.
+            if not os.waitpid(pid, os.WNOHANG)[0]:
+                continue
+        _abandoned.discard(pid)
+    return bool(_abandoned)
 
 
 def _read_until(deadline: float, reader: int) -> bytes:

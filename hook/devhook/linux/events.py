@@ -33,13 +33,14 @@ class Watcher:
                 # Every use of a device would count as a write, and our own look at it too.
                 syscalls.inotify_watch(self._inotify, directory, not f"{directory}/".startswith("/dev/"))
 
-    def wait(self, seconds: float | None = None) -> bool:
-        """Whether anything happened in that time."""
-        ready = select.select([self._inotify, *filter(None, [self._monitor])], [], [], seconds)[0]
+    def wait(self, seconds: float | None = None, also: Iterable[int] = ()) -> bool:
+        """Whether anything happened in that time, or one of these descriptors can be read."""
+        ready = select.select([self._inotify, *also, *filter(None, [self._monitor])], [], [], seconds)[0]
         if self._inotify in ready:
             os.read(self._inotify, 65536)
             self._watch()
         if self._monitor in ready and self._monitor:
-            with suppress(OSError):  # Watcher came faster than they were read.
-                self._monitor.poll(0)
+            with suppress(OSError):  # Events came faster than they were read.
+                while self._monitor.poll(0):
+                    pass
         return bool(ready)

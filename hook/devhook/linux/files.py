@@ -58,22 +58,22 @@ def exists(path: str) -> bool:
     return True
 
 
-def read_document(path: str) -> str:
+def read_document(path: str, limit: int = MAX_DOCUMENT) -> str:
     """Returns the text of a file that a person may have saved, or of standard input for "-"."""
     # A variable may hold any bytes, and that is no reason to refuse its container.
-    return document_bytes(path).decode("utf-8", "surrogateescape").removeprefix("\ufeff")
+    return document_bytes(path, limit).decode("utf-8", "surrogateescape").removeprefix("\ufeff")
 
 
-def document_bytes(path: str) -> bytes:
+def document_bytes(path: str, limit: int = MAX_DOCUMENT) -> bytes:
     name = document_name(path)
     try:
-        data = drain(0) if path == "-" else read_bytes(path)
+        data = drain(0, limit) if path == "-" else read_bytes(path, limit)
     except OSError as error:
         raise BadInput(f"{name}: {error.strerror}") from None
     except ValueError:
         raise BadInput(f"{name}: not a valid path") from None
-    if len(data) > MAX_DOCUMENT:
-        raise BadInput(f"{name}: larger than the limit of {MAX_DOCUMENT >> 20} MiB")
+    if len(data) > limit:
+        raise BadInput(f"{name}: larger than the limit of {limit >> 20} MiB")
     return data
 
 

@@ -63,6 +63,10 @@ def real_uid() -> int:
     return to_outside(id_map("self", "uid"), os.geteuid())
 
 
+def has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
 def is_host_root() -> bool:
     return os.geteuid() == 0 and id_map("self", "uid") == IDENTITY
 

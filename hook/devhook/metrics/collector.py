@@ -1,29 +1,45 @@
 """The metrics."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from devhook.errors import REFUSE, printable
-from devhook.families import FAMILIES, family_named
+from devhook.errors import REFUSE, WARN, printable
+from devhook.families import FAMILIES, all_checks, family_named
+from devhook.families.interface import Family
 from devhook.families.reports import Meter, Sample
+from devhook.health.facts import facts_of
+from devhook.health.likeness import Likeness
+from devhook.health.record import WATCHED, read_record
+from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.model.caller import METRICS, SURVEY
-from devhook.model.checks import HOST, POLICY
+from devhook.model.checks import DEVICE_LOST, HOST, POLICY, UNREADABLE
+from devhook.model.device import Device
+from devhook.model.grant import Observation
+from devhook.model.health import RATE
 from devhook.policy import Policy
-from devhook.records.history import lowest_idle, refusal_total
+from devhook.records.history import lowest_idle, tally_of
 from devhook.records.holders import current_holders, owner_of
 from devhook.records.reading import visible_users
-from devhook.survey import OK, Survey
+from devhook.survey import Survey
 
 
 def gauges() -> dict[str, str]:
     """Each one's help, by its name."""
     return {
-        "device_healthy": "1 unless `devhook doctor` finds an error in the device or what it needs.",
+        "device_healthy": "1 unless the device, or what it needs, is broken or lost.",
+        "device_state": "1 for each device, with its state: ok, degraded, broken, lost or unknown.",
+        "device_info": "1 for each PCI function, with its model and its versions.",
+        "port_rate_gbps": "An active port's rate.",
+        "pcie_link_lanes": "The lanes that a function's PCIe link has.",
+        "pcie_link_max_lanes": "The lanes that both ends of that link can have.",
+        "pcie_link_gigatransfers": "That link's speed in GT/s, which an idle GPU lowers.",
+        "monitor_running": "1 while `devhook monitor` keeps its record current.",
         "policy_valid": "0 while the policy file has an error, which refuses every request.",
         "container_device": "1 for each device that a running container holds.",
         **{name: text for family in FAMILIES for name, text in family.reports().gauges.items()},
@@ -52,31 +68,17 @@ class DeviceCollector(Collector):
                     gauge.add_sample(gauge.name, dict(pairs), value)
                 yield gauge
         if self.live:
-            counter = CounterMetricFamily(
-                "devhook_refusals", "Container starts refused since boot.", labels=["uid"]
-            )
-            for uid in visible_users():
-                counter.add_metric([str(uid)], refusal_total(uid))
-            yield counter
+            yield from _counters()
 
     def _samples(self, inventory: Inventory, policy: Policy) -> Iterator[Sample]:
         survey = Survey(inventory, policy, METRICS if self.live else SURVEY)
         for seen in survey.families:
-            # What is wrong with the host as a whole, such as a shortfall, is no device's fault.
-            errors = (
-                each
-                for each in survey.of_host(seen)
-                if each.level == REFUSE and each.subject not in (HOST, POLICY)
-            )
-            troubled = {each.device for each in errors}
-            for judged in (each for each in survey.of_family(seen) if each.in_service):
-                device = judged.device
-                is_healthy = judged.status == OK and troubled.isdisjoint(("", device.id))
-                yield (
-                    "device_healthy",
-                    {"kind": device.kind, "device": device.name, "bdf": device.bdf},
-                    is_healthy,
-                )
+            yield from _states(survey, seen)
+        for family, found in survey.look.found.items():
+            for device in found.likeness.functions.values():
+                yield from _links_and_versions(survey.host, family_named(family), found.likeness, device)
+        if self.live:
+            yield "monitor_running", {}, read_record(survey.host).get("standing") == WATCHED
         holders = current_holders(lambda: [judged.device for judged in survey.devices]) if self.live else []
         for holder in holders:
             for kind, name, bdf in holder.devices:
@@ -88,3 +90,55 @@ class DeviceCollector(Collector):
         meter = Meter(holders, partial(owner_of, holders), self.idle_watts, lowest_idle)
         for seen in survey.families:
             yield from family_named(seen.grant.family).reports().samples(seen, meter)
+
+
+def _states(survey: Survey, seen: Observation) -> Iterator[Sample]:
+    # What is wrong with the host as a whole, such as a shortfall, is no device's fault.
+    of_host = [
+        p for p in survey.of_host(seen) if p.subject not in (HOST, POLICY) and p.check != DEVICE_LOST.id
+    ]
+    for judged in (each for each in survey.of_family(seen) if each.in_service):
+        device = judged.device
+        problems = [*judged.problems, *(p for p in of_host if p.device in ("", device.id))]
+        errors = {problem.check for problem in problems if problem.level == REFUSE}
+        state = "broken" if errors - {UNREADABLE.id} else "unknown" if errors else "ok"
+        state = "degraded" if state == "ok" and any(p.level == WARN and p.device for p in problems) else state
+        labels = {"kind": device.kind, "device": device.name, "bdf": device.bdf}
+        yield "device_healthy", labels, state != "broken"
+        yield "device_state", {**labels, "state": state}, 1
+    listed = {judged.device.bdf for judged in survey.of_family(seen)}
+    for was, _ in survey.look.missing(seen.grant.family, seen.terms, seen.scan):
+        if (bdf := was["keys"][0]) not in listed:
+            labels = {"kind": was["kind"], "device": was["name"], "bdf": bdf}
+            yield "device_healthy", labels, 0
+            yield "device_state", {**labels, "state": "lost"}, 1
+
+
+def _links_and_versions(host: Host, family: Family, likeness: Likeness, device: Device) -> Iterator[Sample]:
+    labels = {"kind": device.kind, "device": device.name, "bdf": device.bdf}
+    facts = facts_of(host, family, likeness, device)
+    yield "device_info", labels | {name: facts.get(name, "") for name in ("model", "firmware", "driver")}, 1
+    for (trait, port), value in likeness.traits(device).items():
+        if trait == RATE and isinstance(value, int | float):
+            yield "port_rate_gbps", {**labels, "port": port}, value
+    for hop in (hop for hop in likeness.links.above(device.path) if hop.bdf == device.bdf):
+        yield "pcie_link_lanes", labels, hop.lanes
+        yield "pcie_link_max_lanes", labels, hop.best_lanes
+        yield "pcie_link_gigatransfers", labels, hop.speed
+
+
+def _counters() -> Iterator[Metric]:
+    refusals = CounterMetricFamily("devhook_refusals", "Container starts refused since boot.", labels=["uid"])
+    text = "Findings since boot: of starts that were refused or warned, and those that the monitor has seen."
+    findings, totals = (
+        CounterMetricFamily("devhook_findings", text, labels=["check", "outcome"]),
+        Counter[str](),
+    )
+    for uid in visible_users():
+        total, by_check = tally_of(uid)
+        refusals.add_metric([str(uid)], total)
+        totals += by_check
+    # A user can write any name in their own tally.
+    for check, outcome in product(all_checks(), ("refused", "warned", "seen")):
+        findings.add_metric([check.id, outcome], totals[f"{check.id} {outcome}"])
+    yield from (refusals, findings)

@@ -6,8 +6,8 @@ from devhook.errors import REQUEST
 from devhook.model.checks import Finding
 
 # Why a host is read: for a start, to judge a running process, to know every device's names, to judge
-# every device, or to measure them too.
-START, CHECK, NAMES, SURVEY, METRICS = "start", "check", "names", "survey", "metrics"
+# every device, to measure them too, or to judge them with no one waiting for the answer.
+START, CHECK, NAMES, SURVEY, METRICS, MONITOR = "start", "check", "names", "survey", "metrics", "monitor"
 
 # Who gives a family's devices: devhook, a tool whose work is done, one that comes after, or nobody.
 DEVHOOK, EARLIER, LATER, NOBODY = "devhook", "an earlier tool", "a later tool", "nobody"

@@ -69,6 +69,10 @@ DRIVER_FILES = Check("driver-files", NODE)
 PORT_DOWN = Check("port-down", NODE, drains=True)
 APP_SELECTION = Check("app-selection", REQUEST)
 NOTHING_GRANTED = Check("nothing-granted", REQUEST)
+UNLIKE_SIBLINGS = Check("unlike-siblings", NODE, drains=True)
+DEVICE_ERRORS = Check("device-errors", NODE, drains=True)
+DEVICE_LOST = Check("device-lost", NODE, BROKEN, drains=True)
+PCIE_ACS = Check("pcie-acs", NODE, drains=True)
 
 # Every check above, so that a new one needs no second entry.
 SHARED_CHECKS = tuple(value for value in list(globals().values()) if isinstance(value, Check))

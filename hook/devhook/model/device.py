@@ -151,6 +151,11 @@ class Device(NamedTuple):
         return f"{self.bdf}/{self.name}"
 
     @property
+    def key(self) -> str:
+        """Stands for its hardware, which may have several devices, and outlasts their names."""
+        return self.bdf or self.name
+
+    @property
     def label(self) -> str:
         return device_label(self.name, self.bdf)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from devhook.model.caller import BY_DEFAULT, BY_VARIABLE, BY_VOLUME, METRICS, SURVEY, Caller, Stance
+from devhook.model.caller import BY_DEFAULT, BY_VARIABLE, BY_VOLUME, METRICS, MONITOR, SURVEY, Caller, Stance
 from devhook.model.checks import WITHHELD, Finding
 from devhook.model.device import Device, HostFile, Node
 from devhook.model.network import Link, Network
@@ -41,11 +41,17 @@ class Terms(NamedTuple):
 
     @property
     def surveying(self) -> bool:
-        return self.purpose in (SURVEY, METRICS)
+        return self.purpose in (SURVEY, METRICS, MONITOR)
 
     @property
     def takes_any(self) -> bool:
         return any(selection.all or selection.auto for selection in self.selections)
+
+    @property
+    def acts_on_all(self) -> bool:
+        """Says whether `all` gives every device. In a pod it is the image's, and means its allocation."""
+        is_served = self.stance.beside_tool and not (self.caller.in_pod or self.spec.has_every_device)
+        return self.stance.gives or is_served
 
     def asking(self, selections: tuple[Selection, ...]) -> "Terms":
         """Returns these terms with other selections, which the same giver answers."""
@@ -217,6 +223,8 @@ class Observation(NamedTuple):
     image: Edits = Edits()
     # What a look at the container's nodes found.
     findings: tuple[Finding, ...] = ()
+    # What is wrong with its devices, by the monitor's word or against their like.
+    condition: tuple[Finding, ...] = ()
 
     @property
     def terms(self) -> Terms:

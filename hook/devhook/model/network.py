@@ -89,3 +89,5 @@ class Network(NamedTuple):
     topology_file: str = ""
     # What to do where `auto` had to guess.
     guess_remedy: str = "name the adapters"
+    # Below a function's directory, the file that names its board. Otherwise its PCI ids do.
+    board_file: str = ""

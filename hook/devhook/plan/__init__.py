@@ -1,7 +1,10 @@
 """Select devices, check that each is whole, and say what to do. Nothing here changes anything."""
 
 from devhook.families import family_named
+from devhook.health.condition import Condition
+from devhook.health.record import as_root_saw, read_record
 from devhook.inventory import Inventory
+from devhook.model.caller import CHECK, START
 from devhook.plan.observing import ImageSource, observe
 from devhook.plan.planner import plan_grants
 from devhook.plan.result import Plan
@@ -19,9 +22,16 @@ def make_plan(
     open_image: ImageSource = lambda: None,
 ) -> Plan:
     host, scheduler = inventory.host, target.scheduler
+    record = read_record(host)
     scans = {
-        name: (terms, scheduler.share(host, family_named(name), terms, scan))
+        name: (terms, scheduler.share(host, family_named(name), terms, as_root_saw(scan, name, record)))
         for name, (terms, scan) in inventory.scan(terms_by_family(request, policy, target)).items()
     }
-    observations = [observe(host, grant, grant.held, open_image) for grant in plan_grants(scans, scheduler)]
-    return Plan(request, policy, target.caller, scans, observations)
+    grants = plan_grants(scans, scheduler)
+    condition = Condition(host, record, {d.bdf for g in grants for d in (*g.held, *g.choice.devices)})
+    if target.caller.purpose not in (START, CHECK):
+        from devhook.health.look import Look
+
+        condition = Look(host, scans)
+    observations = [observe(condition, grant, grant.held, open_image) for grant in grants]
+    return Plan(request, policy, target.caller, scans, condition, observations)

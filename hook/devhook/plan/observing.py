@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from devhook.families import family_named
+from devhook.health.condition import Condition
 from devhook.host import Host
 from devhook.model.caller import BY_VARIABLE
 from devhook.model.checks import HOST, Finding, in_flux, unreadable
@@ -18,7 +19,7 @@ ImageSource = Callable[[], "Image | None"]
 
 
 def observe(
-    host: Host,
+    condition: Condition,
     grant: Grant,
     held: tuple[Device, ...],
     open_image: ImageSource,
@@ -27,9 +28,8 @@ def observe(
     steps = family_named(grant.family).steps()
     # `list` shows a device's details even if no container could have it.
     devices = grant.choice.named if grant.terms.surveying else held
-    seen = Observation(
-        grant, held, steps.read_details(host, grant, devices) if devices else {}, findings=findings
-    )
+    details = steps.read_details(condition.host, grant, devices) if devices else {}
+    seen = Observation(grant, held, details, findings=findings, condition=condition.of(grant, held))
     if steps.fit_image and (held or grant.edits.files) and not grant.terms.surveying:
         return seen._replace(image=steps.fit_image(open_image(), seen))
     return seen

@@ -7,6 +7,7 @@ from devhook.checks import run_checks
 from devhook.checks.verdict import strongest, verdict
 from devhook.errors import REFUSE, WARN, Problem, Refusal, shorten
 from devhook.families import family_named
+from devhook.health.condition import Condition
 from devhook.model.caller import Caller, Stance
 from devhook.model.checks import POLICY, SET_UP_ADVICE, Finding
 from devhook.model.device import Device, Node
@@ -22,12 +23,13 @@ class Plan:
         policy: Policy,
         caller: Caller,
         scans: Scans,
+        condition: Condition,
         observations: Sequence[Observation],
         mishaps: Sequence[Finding] = (),
     ) -> None:
         """`mishaps` are findings about the start as a whole."""
         self.request, self.policy, self.caller, self.scans = request, policy, caller, scans
-        self.observations, self.mishaps = observations, mishaps
+        self.condition, self.observations, self.mishaps = condition, observations, mishaps
         self.grants = [seen.grant for seen in observations]
         # One for each observation.
         self.verdicts = [self._verdict(run_checks(seen), seen.terms.stance) for seen in observations]
@@ -45,7 +47,15 @@ class Plan:
         if not (mishaps or observations):
             return self
         seen = observations or self.observations
-        return Plan(self.request, self.policy, self.caller, self.scans, seen, (*self.mishaps, *mishaps))
+        return Plan(
+            self.request,
+            self.policy,
+            self.caller,
+            self.scans,
+            self.condition,
+            seen,
+            (*self.mishaps, *mishaps),
+        )
 
     def at_level(self, level: str) -> list[Problem]:
         return [problem for problem in self.findings if problem.level == level]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
 
 from devhook.linux import process
@@ -31,8 +32,11 @@ def recent_messages(kind: str, name: str = "") -> list[Json]:
     )
 
 
-def refusal_total(uid: int) -> int:
-    return sum(stored.record["total"] for stored in read_records(uid, "counts", TALLY))
+def tally_of(uid: int) -> tuple[int, Counter[str]]:
+    """Returns a user's refusals since boot, and the findings."""
+    tallies = [stored.record for stored in read_records(uid, "counts", TALLY)]
+    findings = sum((Counter[str](tally.get("findings", {})) for tally in tallies), Counter[str]())
+    return sum(tally["total"] for tally in tallies), findings
 
 
 def lowest_idle(idle_now: dict[str, int]) -> dict[str, int]:

@@ -17,14 +17,19 @@ from devhook.model.holder import Holder
 from devhook.records.reading import read_records, remove_record, visible_users
 from devhook.records.schemas import GRANT
 
+_MAX_GONE = 64
+
 
 def _owner_uid_request(machine: str) -> int:
     """NS_GET_OWNER_UID. Some architectures have a bit for an ioctl that declares no direction."""
     return 0xB704 | (1 << 29 if machine.startswith(("ppc", "mips", "sparc", "alpha")) else 0)
 
 
-def current_holders(read_devices: Callable[[], Sequence[Device]]) -> list[Holder]:
-    """Removes the records of jobs that have ended. Devices are read only to check another user's record."""
+def current_holders(read_devices: Callable[[], Sequence[Device]], with_gone: bool = False) -> list[Holder]:
+    """Removes the records of jobs that have ended. Devices are read only to check another user's record.
+
+    `with_gone` takes that record's word for a device that the host no longer has.
+    """
     devices, me = cache(read_devices), process.real_uid()
     found = [(uid, stored) for uid in visible_users() for stored in read_records(uid, "grants", GRANT)]
     firsts = [_first_process(stored.record) for _, stored in found]
@@ -36,7 +41,9 @@ def current_holders(read_devices: Callable[[], Sequence[Device]]) -> list[Holder
         if not pid and record["labels"].get("slurm_job") and not (pid := _task_of(record, uid, members())):
             remove_record(uid, "grants", stored)
         if pid and (
-            holder := _trusted(record, uid, pid) if uid == me else _checked(record, uid, pid, devices())
+            holder := _trusted(record, uid, pid)
+            if uid == me
+            else _checked(record, uid, pid, devices(), with_gone)
         ):
             # A container has a record for its variables, and one for each CDI device.
             first = holders.get((uid, pid), holder)
@@ -85,7 +92,7 @@ def _trusted(record: Json, uid: int, pid: int) -> Holder:
     return Holder(record["id"], uid, pid, *place, record["labels"], devices)
 
 
-def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device]) -> Holder | None:
+def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device], with_gone: bool) -> Holder | None:
     """Another user's record is only a hint of where to look. All but its id is taken from the kernel."""
     if not _belongs_to(pid, uid) or _mount_namespace(pid) in (
         _mount_namespace(1),
@@ -98,7 +105,9 @@ def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device]) -> Hol
         record["id"][:256], uid, pid, _mount_namespace(pid), process.device_cgroup(pid), False, labels
     )
     claimed = {(device["kind"], device["name"]) for device in record["devices"]}
-    held = []
+    present = {(device.kind, device.name) for device in devices}
+    said = [(device["kind"], device["name"], device["bdf"]) for device in record["devices"][:_MAX_GONE]]
+    held = [device for device in said if with_gone and device[:2] not in present]
     with suppress(OSError):
         root = Root(os.open(f"/proc/{pid}/root", os.O_PATH))
         try:

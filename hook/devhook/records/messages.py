@@ -12,7 +12,9 @@ from devhook.linux.files import read_attribute, write_atomically
 from devhook.records import stores
 
 REFUSALS, WARNINGS = "refusals", "warnings"
+RUNNING = "while_running"
 LABELS = (
+    RUNNING,
     "slurm_job",
     "slurm_step",
     "slurm_array_job",
@@ -29,12 +31,25 @@ KEPT = 256
 def record_refusal(context: Mapping[str, str], message: str, findings: Sequence[Problem]) -> None:
     with suppress(OSError):
         _record(REFUSALS, context, message, findings)
-        _count_refusal()
+        _count("refused", findings)
 
 
 def record_warnings(context: Mapping[str, str], message: str, findings: Sequence[Problem]) -> None:
     with suppress(OSError):
         _record(WARNINGS, context, message, findings)
+        _count("warned", findings)
+
+
+def record_notice(context: Mapping[str, str], message: str, findings: Sequence[Problem]) -> None:
+    """For what has gone wrong while the container runs."""
+    with suppress(OSError):
+        _record(WARNINGS, {**context, RUNNING: "yes"}, message, findings)
+
+
+def count_seen(findings: Sequence[Problem]) -> None:
+    """For faults that the monitor has seen begin."""
+    with suppress(OSError):
+        _count("seen", findings)
 
 
 def now() -> str:
@@ -60,15 +75,19 @@ def _record(kind: str, context: Mapping[str, str], message: str, findings: Seque
             os.unlink(f"{directory}/{name}")
 
 
-def _count_refusal() -> None:
+def _count(outcome: str, findings: Sequence[Problem]) -> None:
     directory = stores.own_directory("counts")
     lock = os.open(directory, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        total = 0
-        with suppress(ValueError, KeyError, TypeError):
-            total = int(json.loads(read_attribute(f"{directory}/refusals.json"))["total"])
-        tally = json.dumps({"format": stores.FORMAT, "total": total + 1})
-        write_atomically(f"{directory}/refusals.json", tally, 0o600)
+        total, by_check = 0, dict[str, int]()
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            before = json.loads(read_attribute(f"{directory}/refusals.json"))
+            total = int(before["total"])
+            by_check = {name: int(count) for name, count in before.get("findings", {}).items()}
+        for name in (f"{finding.check} {outcome}" for finding in findings):
+            by_check[name] = by_check.get(name, 0) + 1
+        tally = {"format": stores.FORMAT, "total": total + (outcome == "refused"), "findings": by_check}
+        write_atomically(f"{directory}/refusals.json", json.dumps(tally), 0o600)
     finally:
         os.close(lock)

@@ -27,5 +27,6 @@ GRANT = published(
 # A refusal, or the warnings of one start.
 _MESSAGE = {"format": _FORMAT, "id": TEXT, "time": TEXT, "message": TEXT, "problems": array(PROBLEM)}
 MESSAGE = record({**_MESSAGE, "labels": mapping(TEXT)}, *_MESSAGE)
-TALLY = whole(format=_FORMAT, total=COUNT)
+# The refusals, and by a check's id and what came of it, its findings.
+TALLY = record({"format": _FORMAT, "total": COUNT, "findings": mapping(COUNT)}, "format", "total")
 IDLE = whole(format=_FORMAT, milliwatts=mapping(COUNT))

@@ -1,5 +1,6 @@
 """The host's journal, or its syslog. A start that only warns writes here too, so this imports little."""
 
+import os
 import struct
 import sys
 import time
@@ -46,6 +47,13 @@ def send(level: str, message: str, event: Mapping[str, str | list[str]]) -> None
     native = b"".join(b"%s\n%s%s\n" % (key, struct.pack("<Q", len(value)), value) for key, value in fields)
     if not _send("/run/systemd/journal/socket", native):
         _send("/dev/log", b"<%d>%s" % (_FACILITY_USER + priority, encoded.replace(b"\n", b" ")))
+
+
+def log(level: str, message: str, event: Mapping[str, str | list[str]]) -> None:
+    """For a service or a script. Under systemd, stderr leads to the journal too, and so is left out."""
+    send(level, message, event)
+    if "JOURNAL_STREAM" not in os.environ:
+        echo(message)
 
 
 def echo(message: str) -> None:

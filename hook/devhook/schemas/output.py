@@ -13,6 +13,7 @@ _FINDINGS = array(
     whole(subject=TEXT, problem=TEXT, remedy=TEXT, check=TEXT, fault=one_of(NODE, IMAGE, REQUEST))
 )
 _NODES = array(whole(path=TEXT, major=COUNT, minor=COUNT))
+_DIFFERENCE = whole(family=TEXT, device=TEXT, fact=TEXT, value=TEXT, usual=TEXT)
 _MESSAGES = array(whole(**MESSAGE["properties"], uid=COUNT))
 
 
@@ -66,6 +67,11 @@ def output_schemas() -> dict[str, Json]:
         "ps": whole(containers=array(container)),
         "metrics": whole(metrics=array(whole(name=TEXT, labels=mapping(TEXT), value={"type": "number"}))),
         "cdi": whole(specs=mapping(_TEXTS), problems=_FINDINGS),
+        "compare": whole(
+            kinds=array(whole(hosts=_TEXTS, devices=mapping(COUNT), expect=mapping(COUNT))),
+            odd=array(whole(hosts=_TEXTS, kind=COUNT, differences=array(_DIFFERENCE))),
+            damaged=_TEXTS,
+        ),
         "install": whole(
             dry_run=FLAG, changes=array(whole(action=one_of("write", "remove"), path=TEXT)), notes=_TEXTS
         ),

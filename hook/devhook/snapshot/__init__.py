@@ -4,9 +4,10 @@ import errno
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from devhook.host import Host, Stat, resolve
+from devhook.linux.kernel_log import Line
 from devhook.model import Json
 
 FORMAT = 1
@@ -83,6 +84,12 @@ class SnapshotHost(StillHost):
 
     def is_off_bus(self, function: str) -> bool:
         return function in self.snapshot.get("off_bus", ())
+
+    def acs_control(self, port: str) -> int | None:
+        return None  # What was found of these two is in the snapshot's memory.
+
+    def kernel_log(self, pattern: str) -> Sequence[Line]:
+        return ()
 
     def ask(self, topic: str, question: Callable[[], Json]) -> Json:
         answer: Json = self.snapshot.get(topic, {})

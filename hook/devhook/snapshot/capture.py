@@ -11,6 +11,9 @@ from typing import TypeVar
 
 from devhook.errors import BadInput
 from devhook.families import FAMILIES, family_named, node_prefixes
+from devhook.health import memory
+from devhook.health.facts import facts_of
+from devhook.health.look import Look
 from devhook.host import Host, Stat
 from devhook.inventory import Inventory
 from devhook.model import Json
@@ -106,7 +109,11 @@ class Recorder(StillHost):
 
 def capture(host: Host, policy: Policy) -> Json:
     recorder = Recorder(host)
-    _look_at_everything(recorder, policy)
+    remembered = _look_at_everything(recorder, policy).memory
+    # With what this look has found, since a snapshot has neither a kernel log nor a config space.
+    recorder.snapshot[memory.TOPIC] = {
+        part: remembered[part] for part in remembered.keys() - {"since", "told"}
+    }
     tree = {
         section: dict(sorted(content.items())) if section in ("files", "links", "nodes") else content
         for section, content in recorder.snapshot.items()
@@ -125,7 +132,7 @@ def capture(host: Host, policy: Policy) -> Json:
     )
 
 
-def _look_at_everything(host: Host, policy: Policy) -> None:
+def _look_at_everything(host: Host, policy: Policy) -> Look:
     inventory = Inventory(host)
     # Another policy may be tried on the snapshot, so all that this one switches off is read too.
     paths = {
@@ -142,11 +149,15 @@ def _look_at_everything(host: Host, policy: Policy) -> None:
     for seen, _ in survey.devices:
         for device in seen.grant.choice.named:
             family_named(seen.grant.family).reports().describe(host, device, seen.details.get(device.name))
+    for name, found in survey.look.found.items():
+        for device in found.likeness.functions.values():
+            facts_of(host, family_named(name), found.likeness, device)
     for family in FAMILIES:
         with suppress(BadInput, OSError):
             make_plan(
                 Request(family.reports().snapshot_env(host)), inventory, widest, Target(Spec(sys_admin=True))
             )
+    return survey.look
 
 
 def _scrubbed(snapshot: Json, keep: set[str]) -> Json:

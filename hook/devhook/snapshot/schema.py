@@ -2,6 +2,8 @@
 
 from devhook.families import FAMILIES
 from devhook.formats.schema import COUNT, TEXT, array, mapping, one_of, published, record
+from devhook.health import memory
+from devhook.health import record as health_record
 from devhook.model import Json
 from devhook.snapshot import DENIALS, FORMAT
 
@@ -28,6 +30,8 @@ def snapshot_schema() -> Json:
         "errors": mapping({**COUNT, "maximum": 4095}),
         "off_bus": array(TEXT),
         **{topic: schema for family in FAMILIES for topic, schema in family.reports().topics.items()},
+        health_record.TOPIC: health_record.SCHEMA,
+        memory.TOPIC: memory.SCHEMA,
         "policy": {"type": "object"},
     }
     return published(

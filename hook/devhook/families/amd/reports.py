@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from devhook.families.amd import AMD, KFD, KFD_ENTRY, KIND, VARIABLE
+from devhook.families.amd import AMD, KFD, KFD_ENTRY, KIND, VARIABLE, vitals
 from devhook.families.amd.gpus import is_for_compute, partition_mode, read_gpus
 from devhook.families.amd.topology import TOPOLOGY, Agent, agent_of, properties, read_topology
 from devhook.families.reports import Columns, Reports, Shown, Table
@@ -99,6 +99,8 @@ REPORTS = Reports(
         **dict.fromkeys(("model", "parent"), TEXT),
         **dict.fromkeys(("uuid", "architecture", "compute_partition", "memory_partition"), nullable(TEXT)),
     },
+    read_vitals=vitals.read_vitals,
+    facts=vitals.facts,
     snapshot_env=lambda host: {VARIABLE: "all"},
     scrub=_scrub,
 )

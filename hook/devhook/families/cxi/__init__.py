@@ -23,6 +23,7 @@ def _steps() -> Steps:
         scan.read,
         lambda nics, found, terms: whole_devices(nics, found, CXI.every_device),
         read_details=links.read_links,
+        read_traits=links.read_traits,
         fit_image=library.find_libcxi,
     )
 

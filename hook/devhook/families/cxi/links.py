@@ -7,6 +7,7 @@ from devhook.errors import cannot_read
 from devhook.host import Host
 from devhook.model.device import Device
 from devhook.model.grant import Grant
+from devhook.model.health import Traits, traits_of_port
 from devhook.model.network import ACTIVE, UNTOLD, Link, Port
 
 VIRTUAL_MODEL = "0x0372"
@@ -43,3 +44,7 @@ def _netdevs_gbps(host: Host, function: str) -> float:
 def read_links(host: Host, grant: Grant, nics: Sequence[Device]) -> dict[str, Link]:
     known = grant.scan.network.links if grant.scan.network else {}
     return {nic.name: known.get(nic.name) or read_link(host, nic) for nic in nics if nic.nodes}
+
+
+def read_traits(host: Host, nic: Device) -> Traits:
+    return {trait: v for port in read_link(host, nic).ports for trait, v in traits_of_port(port).items()}

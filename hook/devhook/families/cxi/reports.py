@@ -1,16 +1,27 @@
 """Slingshot NICs in `list`, `check`, `metrics` and `snapshot`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from devhook.families.cxi import KIND, NODE_STEM, VARIABLE
 from devhook.families.cxi.scan import USER_CLASS
-from devhook.families.reports import Columns, Meter, Reports, Sample, Shown, Table, numbered_nodes
+from devhook.families.reports import (
+    Columns,
+    Meter,
+    Reports,
+    Sample,
+    Shown,
+    Table,
+    netdev_facts,
+    netdev_flaps,
+    numbered_nodes,
+)
 from devhook.formats.schema import FLAG, TEXT, array, nullable
 from devhook.host import Host
 from devhook.host.nodes import read_node
 from devhook.model import Json
 from devhook.model.device import Device
-from devhook.model.grant import Observation
+from devhook.model.grant import Observation, Scan
+from devhook.model.health import Vitals
 from devhook.model.network import UNTOLD, Link
 
 
@@ -44,6 +55,11 @@ def _samples(seen: Observation, meter: Meter) -> Iterator[Sample]:
             yield "cxi_link_up", {"device": nic.name, "bdf": nic.bdf}, is_up
 
 
+def _read_vitals(host: Host, scan: Scan, kept: Mapping[str, Json], now: float) -> Vitals:
+    counts = {nic.key: netdev_flaps(host, nic) for nic in scan.devices}
+    return Vitals(counts=counts, watched=[f"{nic.path}/properties/link" for nic in scan.devices])
+
+
 _COLUMNS: Columns = {
     "CXI": "index",
     "NAME": "name",
@@ -58,6 +74,8 @@ REPORTS = Reports(
     read_shown=_read_shown,
     describe=_describe,
     fields={"netdevs": array(TEXT), "link_up": nullable(FLAG), "gbps": nullable({"type": "number"})},
+    read_vitals=_read_vitals,
+    facts=netdev_facts,
     gauges={"cxi_link_up": "1 if the Slingshot NIC's link is up."},
     samples=_samples,
     snapshot_env=lambda host: {VARIABLE: "auto"},

@@ -17,8 +17,8 @@ MOFED = "NVIDIA_MOFED"
 # Where the GPU Operator and GKE put the driver, if it is not among the host's own files.
 OTHER_ROOTS = ("/run/nvidia/driver", "/usr/local/nvidia", "/home/kubernetes/bin/nvidia")
 
-# How an error starts that is NVML's own answer.
-NVML_VERDICT = "NVML says"
+# How an error starts that is NVML's own answer, and one that is its hang or its crash.
+NVML_VERDICT, NVML_FAILURE = "NVML says", "NVML failed"
 WAKE_THE_DRIVER = (
     "systemctl start nvidia-persistenced, without which NVML starts slowly; dmesg | grep -i nvrm"
 )

@@ -8,15 +8,17 @@ from contextlib import suppress
 from typing import Any
 
 from devhook.errors import explain
-from devhook.families.nvidia import FABRIC_SETTLING, NVML_VERDICT
+from devhook.families.nvidia import FABRIC_SETTLING, NVML_FAILURE, NVML_VERDICT
+from devhook.families.nvidia.queries import condition
 from devhook.linux.child import run_in_child
 from devhook.model import Json
 from devhook.model.selection import normal_bdf
 
 # Power is a reading of this moment, so only recent samples say who drew it.
 WINDOW_SECONDS = 5
-# The second is well inside the 10 s after which Prometheus gives up on the whole scrape.
-TIME_LIMIT, SCRAPE_TIME_LIMIT = 10, 5
+# The second is well inside the 10 s after which Prometheus gives up on the whole scrape. The third allows
+# for a driver that is not kept awake.
+TIME_LIMIT, SCRAPE_TIME_LIMIT, MONITORS_TIME_LIMIT = 10, 5, 40
 _FABRIC_SECONDS = 6
 
 
@@ -44,7 +46,7 @@ def ask(library: str, question: Callable[[Any], list[Json]], time_limit: float =
     try:
         return run_in_child(session, time_limit)
     except OSError as error:
-        return {"error": f"NVML failed: {explain(error)}"}
+        return {"error": f"{NVML_FAILURE}: {explain(error)}"}
 
 
 def each_gpu(nvml: Any) -> Iterator[tuple[Any, Json]]:
@@ -63,9 +65,9 @@ def identities(nvml: Any) -> list[Json]:
     return [gpu for _, gpu in each_gpu(nvml)]
 
 
-def settled_identities() -> Callable[[Any], list[Json]]:
+def conditions(time_limit: float) -> Callable[[Any], list[Json]]:
     """Each start of NVML can begin the fabric's registration anew, so one session waits for it to end."""
-    last_chance = time.monotonic() + TIME_LIMIT - 1.5
+    last_chance = time.monotonic() + time_limit - 1.5
 
     def question(nvml: Any) -> list[Json]:
         gpus, long_enough = list(each_gpu(nvml)), time.monotonic() + _FABRIC_SECONDS
@@ -75,7 +77,7 @@ def settled_identities() -> Callable[[Any], list[Json]]:
             time.sleep(0.1)
             for handle, gpu in waiting:
                 gpu["fabric"] = _fabric(nvml, handle, is_stuck=time.monotonic() > long_enough)
-        return [gpu for _, gpu in gpus]
+        return [gpu | condition(nvml, handle) for handle, gpu in gpus]
 
     return question
 
@@ -150,6 +152,7 @@ def readings(nvml: Any) -> list[Json]:
         if not gpu["mig_mode"]:
             use, reason = _utilisation(nvml, handle)
         milliwatts = maybe(nvml.nvmlDeviceGetPowerUsage, handle)
+        gpu |= condition(nvml, handle)
         gpus.append({**gpu, "milliwatts": milliwatts, "memory": memory, "use": use, "no_samples": reason})
     return gpus
 

@@ -4,18 +4,18 @@ import json
 import re
 
 from devhook.errors import BadInput
-from devhook.families.nvidia import VARIABLE, health, power, toolkit
+from devhook.families.nvidia import VARIABLE, examination, power, toolkit, vitals
 from devhook.families.nvidia.gpus import gpu_of, uuid_of
 from devhook.families.nvidia.nodes import PROC
 from devhook.families.nvidia.request import CAPABILITIES_VARIABLE, IMEX_VARIABLE
 from devhook.families.nvidia.support import SWITCHES
 from devhook.families.reports import Reports, Table, numbered_nodes
-from devhook.formats.schema import COUNT, FLAG, TEXT, array, nullable, record, whole
+from devhook.formats.schema import COUNT, FLAG, TEXT, array, mapping, nullable, record, whole
 from devhook.host import Host
 from devhook.model import Json
 from devhook.model.device import Device
 
-_GPU_FIELDS = ("Model", "GPU UUID", "Device Minor", "GPU Excluded", "Blacklisted")
+_GPU_FIELDS = ("Model", "GPU UUID", "Video BIOS", "Device Minor", "GPU Excluded", "Blacklisted")
 _DRIVER_FILES = ("nvidia", "libnv", "libcuda", "libvdpau_nvidia", "libGLX_nvidia", "libEGL_nvidia", "libGLES")
 _LIBRARY_PATHS = "/etc/ld.so.conf.d"
 _GPU = {
@@ -23,6 +23,12 @@ _GPU = {
     "bdf": TEXT,
     "uuid": TEXT,
     "migs": array(whole(index=COUNT, uuid=TEXT, gi=COUNT, ci=COUNT)),
+}
+_CONDITION = {
+    **dict.fromkeys(("mig_mode", *vitals.DEAD), FLAG),
+    **dict.fromkeys(("fabric", "fabric_health", "failure", "slowed_by"), TEXT),
+    **dict.fromkeys(("recovery", "nvlinks"), COUNT),
+    "nvlink_errors": mapping({"type": "integer"}),
 }
 
 
@@ -62,7 +68,7 @@ def _scrub(host: Host, path: str, text: str) -> str:
             return "The host's file is not valid."
     if path == f"{PROC}/version":
         version = re.findall(r"(?<!\S)\d+(?:\.\d+)+(?!\S)", text)[:1]
-        return " ".join([health.OPEN_MODULE] * (health.OPEN_MODULE in text) + version)
+        return " ".join([examination.OPEN_MODULE] * (examination.OPEN_MODULE in text) + version)
     if path == "/proc/sys/kernel/osrelease":
         return ".".join(re.findall(r"\d+", text)[:2])
     return text
@@ -81,14 +87,14 @@ REPORTS = Reports(
     read_shown=lambda host: numbered_nodes(host, "/dev/nvidia"),
     describe=_describe,
     fields={"uuid": nullable(TEXT), "model": TEXT, "parent": TEXT},
-    examine=health.examine,
+    examine=examination.examine,
+    read_vitals=vitals.read_vitals,
+    facts=vitals.facts,
     gauges=power.GAUGES,
     samples=power.samples,
     snapshot_env=_snapshot_env,
     topics={
-        "nvml": record(
-            {"error": TEXT, "gpus": array(record({**_GPU, "mig_mode": FLAG, "fabric": TEXT}, *_GPU))}
-        ),
+        "nvml": record({"error": TEXT, "gpus": array(record(_GPU | _CONDITION, *_GPU))}),
         "fabric_manager": record({"running": FLAG, "starting": FLAG}),
     },
     scrub=_scrub,

@@ -14,7 +14,7 @@ from devhook.families.nvidia.request import accepted, read_options
 from devhook.families.nvidia.toolkit import NO_LIMITS, Limits, read_limits
 from devhook.host import Host
 from devhook.model import Json, narrowed
-from devhook.model.caller import LATER, METRICS, NAMES, NOBODY
+from devhook.model.caller import LATER, METRICS, MONITOR, NAMES, NOBODY
 from devhook.model.checks import HOST, Finding, unreadable
 from devhook.model.device import device_label
 from devhook.model.grant import ADAPTER, GUEST_DEVICE, Edits, Scan, Terms
@@ -129,12 +129,13 @@ def _with_nvml(host: Host, terms: Terms, gpus: list[Gpu]) -> tuple[list[Gpu], Js
 
         if terms.purpose == METRICS:
             return nvml.ask(library, nvml.readings, nvml.SCRAPE_TIME_LIMIT)
-        return nvml.ask(library, nvml.settled_identities() if terms.surveying else nvml.identities)
+        limit = nvml.MONITORS_TIME_LIMIT if terms.purpose == MONITOR else nvml.TIME_LIMIT
+        return nvml.ask(library, nvml.conditions(limit) if terms.surveying else nvml.identities, limit)
 
     answer = host.ask("nvml", question)
     if "gpus" in answer:
         return [identified(gpu, answer["gpus"]) for gpu in gpus], answer, bool(library)
-    error = answer.get("error") or "the snapshot has no answer from NVML"
+    error = answer.get("error") or "there is no answer from NVML"
     cause = f"the driver has not initialised it, and {error}"
     # An NVML that is slow, or does not load, has said nothing about any GPU.
     judged = Gpu.dead if error.startswith(NVML_VERDICT) else Gpu.in_doubt

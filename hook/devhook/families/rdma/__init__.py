@@ -10,6 +10,9 @@ from devhook.model.grant import ADAPTER
 
 if TYPE_CHECKING:
     from devhook.families.reports import Reports
+    from devhook.host import Host
+    from devhook.model.device import Device
+    from devhook.model.health import Traits
 
 MELLANOX_VARIABLE, RDMA_VARIABLE = "MELLANOX_VISIBLE_DEVICES", "RDMA_VISIBLE_DEVICES"
 NODES = "/dev/infiniband"
@@ -33,8 +36,15 @@ def _steps() -> Steps:
         read_details=links.read_links,
         fit_image=checks.verbs_provider,
         checks=(checks.addressing, checks.withheld_nodes),
+        read_traits=_read_traits,
         read_changes=scan.late_entries,
     )
+
+
+def _read_traits(host: "Host", device: "Device") -> "Traits":
+    from devhook.families.rdma.traits import read_traits
+
+    return read_traits(host, device)
 
 
 def _reports() -> "Reports":

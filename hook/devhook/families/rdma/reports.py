@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from devhook.families.rdma import NODES, RDMA, RDMA_SET_UP, RDMA_VARIABLE
+from devhook.families.rdma import NODES, RDMA, RDMA_SET_UP, RDMA_VARIABLE, vitals
 from devhook.families.rdma.adapter import (
     CLASS,
     VERBS,
@@ -121,11 +121,21 @@ def _scrub(host: Host, path: str, text: str) -> str:
         return NVLINK_MARK if NVLINK_MARK in text else ""
     if name == "node_guid":
         return "0000:0000:0000:0001" if text.strip("0:") else text
+    if path.rpartition("/")[0].endswith("/gids"):
+        return _like_gid(text)
     if name == "node_desc" and text not in ("rxe", "Software iWARP stack"):
         return ""
     if text.lstrip("\ufeff").startswith("<"):
         return re.sub(r"""(?s)<!--.*?-->|\s(?!busid|numaid|version)\w+=("[^"]*"|'[^']*')""", "", text)
     return text
+
+
+def _like_gid(gid: str) -> str:
+    """Returns a GID of the same kind, with no address in it. A link-local one has the subnet's prefix."""
+    if not gid[19:].strip("0:"):
+        return gid
+    head = gid[:19] if gid.startswith(("fe80", "0000:0000:0000:0000")) else "2001:0db8:0000:0000"
+    return f"{head}:0000:{'ffff' if gid.startswith('0000:' * 5 + 'ffff') else '0000'}:0000:0001"
 
 
 def _tuning(held: Sequence[Device]) -> dict[str, str]:
@@ -158,6 +168,8 @@ REPORTS = Reports(
         "manages_nvlink": FLAG,
     },
     examine=_examine,
+    read_vitals=vitals.read_vitals,
+    facts=vitals.facts,
     gauges={"rdma_port_active": "1 if the port is active."},
     samples=_samples,
     tuning=_tuning,

@@ -25,7 +25,14 @@ _GUESS_REMEDY = (
     "name the adapters, or have the admin set rdma.topology_file or deny those that jobs do not use"
 )
 _NETWORK = Network(
-    "ibstat {name}", "subnet manager", "active_ports", "link_gbps", LISTS, (NCCL,), guess_remedy=_GUESS_REMEDY
+    "ibstat {name}",
+    "subnet manager",
+    "active_ports",
+    "link_gbps",
+    LISTS,
+    (NCCL,),
+    guess_remedy=_GUESS_REMEDY,
+    board_file="infiniband/{name}/board_id",
 )
 
 

@@ -6,11 +6,9 @@ from typing import NamedTuple
 from devhook.checks.links import has_expected_rate
 from devhook.errors import REFUSE, Problem
 from devhook.families import all_checks, family_named
-from devhook.inventory import Inventory
 from devhook.model.checks import EXPECT, HOST, LINK_DEGRADED, UNREADABLE
 from devhook.model.device import Device
 from devhook.model.grant import Observation
-from devhook.policy import Policy
 from devhook.survey import Survey
 
 
@@ -23,15 +21,11 @@ class Health(NamedTuple):
 
 
 def examine(
-    inventory: Inventory,
-    policy: Policy,
+    survey: Survey,
     with_expect: bool,
-    families: tuple[str, ...] = (),
     allocated: Callable[[Observation], Collection[Device]] = lambda seen: (),
 ) -> Health:
-    """For one job, looks only at these families, and at the devices that it is known to have of each."""
-    # A job has no privilege to make the nodes that are made on demand, so it is done for it here.
-    survey = Survey(inventory, policy, families=families, makes_nodes=True)
+    """For one job, looks only at the devices that it is known to have of each family."""
     draining = {check.id for check in all_checks() if check.drains}
     faults, beyond_doubt = list[Problem](), set[str]()
     doubts, is_all_in_doubt = list(survey.failures), bool(survey.failures)
@@ -41,7 +35,7 @@ def examine(
         of_host = [problem for problem in survey.of_host(seen) if problem.device in ids]
         of_devices = [p for each in own if each.in_service and each.device.id in ids for p in each.problems]
         # Where a sibling has the expected rate, a slow link is no mistake of the policy's.
-        is_proven = bool(seen.scan.network) and has_expected_rate(seen)
+        is_proven = not seen.scan.network or has_expected_rate(seen)
         found = [problem for problem in (*of_host, *of_devices) if problem.level == REFUSE]
         for problem in found:
             # A shortfall may be the policy's mistake, which one push would bring to every node.

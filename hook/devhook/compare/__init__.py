@@ -1,0 +1,1 @@
+"""`compare`: nodes against each other."""

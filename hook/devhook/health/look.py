@@ -1,0 +1,200 @@
+"""The one look at the devices' condition, which the monitor and every command that judges a host take."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from devhook.families import family_named
+from devhook.families.interface import Family
+from devhook.health.condition import Condition
+from devhook.health.likeness import Likeness, past_name
+from devhook.health.memory import BY_FUNCTION, recall
+from devhook.health.paths import error_counts, redirecting_ports
+from devhook.health.record import note_as_json
+from devhook.host import Host, pci
+from devhook.model import Json
+from devhook.model.caller import NOBODY
+from devhook.model.checks import DEVICE_ERRORS, PORT_DOWN, REMARK
+from devhook.model.device import Device
+from devhook.model.grant import ACCELERATOR, GUEST_DEVICE, NETWORK_ROLES, Grant, Peers, Scan, Scans, Terms
+from devhook.model.health import PORT_UP, RECENT_SECONDS, Count, Note, flaps
+from devhook.model.selection import Selection
+
+
+class Found(NamedTuple):
+    """What a look has found in one family."""
+
+    likeness: Likeness
+    # What a start could find by itself, and the rest.
+    shown: list[Note]
+    hidden: list[Note]
+    watched: Sequence[str]
+
+
+class Look(Condition):
+    """It changes nothing. The monitor saves its `memory` and its `record`."""
+
+    def __init__(self, host: Host, scans: Scans) -> None:
+        super().__init__(host, {}, {device.bdf for _, scan in scans.values() for device in scan.devices})
+        self.now = float(host.read("/proc/uptime").partition(" ")[0] or 0)
+        before = recall(host)
+        self.memory: Json = {**before, **{part: dict(before.get(part, {})) for part in BY_FUNCTION}}
+        self._scans = {
+            name: (terms, scan)
+            for name, (terms, scan) in scans.items()
+            if terms.surveying and terms.stance.giver != NOBODY and not scan.failure
+        }
+        self.found = {name: self._look_at(family_named(name), *pair) for name, pair in self._scans.items()}
+        self._add_redirections()
+
+    def known(self, family: str) -> Json:
+        known: Json = self.memory["known"].get(family, {}) if family in self.found else {}
+        return known
+
+    def notes(self, family: str) -> list[Note]:
+        found = self.found.get(family)
+        return [*found.hidden, *found.shown] if found else []
+
+    def _notes(self, grant: Grant, held: Sequence[Device]) -> list[Note]:
+        keys = {device.key for device in held}
+        return [note for note in self.notes(grant.family) if note.key in keys]
+
+    def record(self) -> Json:
+        def listed(notes: list[Note]) -> list[Json]:
+            return [note_as_json(note) for note in notes if note.check.effect != REMARK]
+
+        return {
+            name: {
+                "shown": listed(found.shown),
+                "hidden": listed(found.hidden),
+                "by_name_only": [d.bdf for d in scan.devices if d.by_name_only and scan.network],
+                "known": self.known(name),
+            }
+            for name, found in self.found.items()
+            if (scan := self._scans[name][1]).devices or self.known(name)
+        }
+
+    def _look_at(self, family: Family, terms: Terms, scan: Scan) -> Found:
+        before = {part: self.memory[part].get(family.name, {}) for part in BY_FUNCTION}
+        vitals = family.reports().read_vitals(self.host, scan, before["kept"], self.now)
+        likeness = Likeness(self.host, family, terms, scan, vitals.traits)
+        after: Json = {"kept": dict(vitals.kept), "counts": {}, "downs": {}}
+        after["known"] = self._learned(family, scan, likeness, before["known"])
+        shown = likeness.notes(scan.devices, after["known"])
+        errors: dict[str, list[Note]] = {}
+        for key, device in likeness.functions.items():
+            after["downs"][key] = downs = _downs(likeness, device, before["downs"].get(key, {}))
+            counts = [*vitals.counts.get(key, ()), *(error_counts(self.host, device) if device.path else ())]
+            counts += [flaps(f"seen down {port}", port, seen["count"]) for port, seen in downs.items()]
+            after["counts"][key], errors[key] = self._growth(key, counts, before["counts"].get(key, {}))
+        hidden = [
+            note._replace(key=key) for key, of in likeness.owners.items() for note in errors.get(of, ())
+        ]
+        if vitals.traits:
+            # What rests on a trait that a start cannot read is for the record to say.
+            plain = Likeness(self.host, family, terms, scan).notes(scan.devices, after["known"])
+            hidden, shown = hidden + [n for n in shown if n not in plain], [n for n in shown if n in plain]
+        if scan.network and not scan.network.uses_every_port:
+            shown += _without_cable(likeness, {note.key for note in shown if note.check == PORT_DOWN})
+        for part, content in after.items():
+            self.memory[part][family.name] = {key: value for key, value in content.items() if value}
+        return Found(likeness, shown, [*vitals.notes, *hidden], vitals.watched)
+
+    def _learned(self, family: Family, scan: Scan, likeness: Likeness, before: Json) -> Json:
+        """Returns what is known with the devices as they are now, each at the best that it has been."""
+        # A guest's devices come and go.
+        functions = likeness.functions if family.role != GUEST_DEVICE else {}
+        known = {key: was for key, was in before.items() if was["physical"]}
+        catalogs = {
+            v: family.steps().catalog(scan, Selection(v, "all"), Peers({}, {})) for v in family.variables
+        }
+        counted = {variable: {d.key for d in catalog.members} for variable, catalog in catalogs.items()}
+        for key, device in functions.items():
+            likeness.siblings(device)
+            model, was = likeness.models.get(key, ""), before.get(key)
+            if (device.bdf and not model) or (was and device.faults):
+                continue  # It is leaving, or cannot be read.
+            if was is None and device.bdf:
+                self._forget_predecessor(known, model)
+            best = dict(was["best"]) if was and was["model"] == model else {}
+            for (trait, port), value in likeness.traits(device).items():
+                if isinstance(value, int | float) and (name := past_name(trait, port)):
+                    best[name] = max(value, best.get(name, 0))
+            known[key] = {
+                "kind": device.kind,
+                "name": device.name,
+                "model": model,
+                "keys": list(dict.fromkeys((key, *device.keys))),
+                "variables": [variable for variable, keys in counted.items() if key in keys],
+                "physical": bool(device.bdf),
+                "this_boot": True,
+                "best": best,
+            }
+        return known
+
+    def _forget_predecessor(self, known: Json, model: str) -> None:
+        """A new card like a missing one is that one at another address, or its replacement."""
+        with suppress(OSError):
+            alike = (bdf for bdf, was in known.items() if was["model"] == model and was["physical"])
+            if missing := next((bdf for bdf in alike if not pci.is_listed(self.host, bdf)), None):
+                del known[missing]
+
+    def _growth(self, key: str, counts: list[Count], before: Json) -> tuple[Json, list[Note]]:
+        after, notes = {}, []
+        for count in counts:
+            last = before.get(count.name)
+            # A counter that has been cleared starts afresh.
+            if last is None or count.value < last["value"]:
+                last = {"value": count.value, "times": [], "steps": []}
+            steps = [
+                *zip(last["times"], last["steps"], strict=False),
+                (self.now, count.value - last["value"]),
+            ]
+            steps = [(time, step) for time, step in steps if step and time > self.now - RECENT_SECONDS]
+            times, sizes = ([step[column] for step in steps] for column in (0, 1))
+            after[count.name] = {"value": count.value, "times": times, "steps": sizes}
+            if sum(sizes) >= count.limit:
+                text = f"{count.text} in the last {RECENT_SECONDS // 60} minutes"
+                notes.append(Note(key, DEVICE_ERRORS, text, count.remedy))
+        return after, list(dict.fromkeys(notes))
+
+    def _add_redirections(self) -> None:
+        roles = {name: family_named(name).role for name in self.found}
+        gpus = [
+            d for n, f in self.found.items() if roles[n] == ACCELERATOR for d in f.likeness.functions.values()
+        ]
+        before, ports = self.memory.get("acs", {}), dict[str, bool]()
+        for name in (name for name, role in roles.items() if role in NETWORK_ROLES and gpus):
+            likeness, hidden = self.found[name].likeness, self.found[name].hidden
+            notes, found = redirecting_ports(self.host, list(likeness.functions.values()), gpus, before)
+            hidden += [
+                n._replace(key=key) for n in notes for key, of in likeness.owners.items() if of == n.key
+            ]
+            ports |= found
+        self.memory["acs"] = {port: True for port, redirects in (before | ports).items() if redirects}
+
+
+def _ports(likeness: Likeness, device: Device) -> dict[str, bool]:
+    return {port: bool(value) for (trait, port), value in likeness.traits(device).items() if trait == PORT_UP}
+
+
+def _downs(likeness: Likeness, device: Device, before: Mapping[str, Json]) -> Json:
+    """Counts the times that each port was seen to go down, since a card's own counter stops at 255."""
+    downs = {}
+    for port, is_up in _ports(likeness, device).items():
+        last = before.get(port, {"is_up": False, "count": 0})
+        downs[port] = {"is_up": is_up, "count": last["count"] + (last["is_up"] and not is_up)}
+    return downs
+
+
+def _without_cable(likeness: Likeness, faulty: set[str]) -> Iterator[Note]:
+    """Yields a remark for each function that is down by design: a card's second, or a lone spare card's."""
+    ports = {key: _ports(likeness, device) for key, device in likeness.functions.items() if device.bdf}
+    cabled = {pci.card(key) for key, states in ports.items() if any(states.values())}
+    for key, owner in likeness.owners.items():
+        if ports.get(owner) and not any(ports[owner].values()) and key not in faulty:
+            model = likeness.models.get(owner)
+            cards = {pci.card(other) for other in ports if likeness.models.get(other) == model}
+            if pci.card(owner) in cabled or (cabled and len(cards) == 1):
+                remedy = "if it has a cable, check that and its switch port"
+                yield Note(key, PORT_DOWN._replace(effect=REMARK), "it has no active port", remedy)

@@ -1,0 +1,93 @@
+"""What one look hands to the next: in /run for this boot, and the devices' baseline in /var/lib for good."""
+
+import json
+import os
+from contextlib import suppress
+
+from devhook.formats.schema import FLAG, TEXT, array, fits, mapping, record, whole
+from devhook.health.record import FORMAT, KNOWN, boot_id
+from devhook.host import Host
+from devhook.linux.files import read_attribute, read_bytes, write_atomically
+from devhook.model import Json
+
+DIRECTORY = "/run/devhook/monitor"
+_MEMORY, BASELINE = f"{DIRECTORY}/memory.json", "/var/lib/devhook/baseline.json"
+# Between them these tell one machine from another that has booted a copy of its disk.
+_IDENTITY = (
+    "/sys/class/dmi/id/product_uuid",
+    "/sys/class/dmi/id/board_serial",
+    "/sys/firmware/devicetree/base/serial-number",
+    "/etc/machine-id",
+)
+
+_NUMBER = {"type": "number"}
+# A counter's last value, and by each moment at which it grew, how much.
+_GROWTH = whole(value=_NUMBER, times=array(_NUMBER), steps=array(_NUMBER))
+# Each is by family, and then by function.
+_PARTS = {
+    "known": mapping(mapping(KNOWN)),
+    "counts": mapping(mapping(mapping(_GROWTH))),
+    "downs": mapping(mapping(mapping(whole(is_up=FLAG, count=_NUMBER)))),
+    "kept": mapping(mapping({"type": "object"})),
+}
+BY_FUNCTION = tuple(_PARTS)
+TOPIC = "memory"
+# `since` has when each present fault was first seen, and `told` which of them each holder has heard of.
+SCHEMA = record({**_PARTS, "acs": mapping(FLAG), "since": mapping(_NUMBER), "told": mapping(array(TEXT))})
+_FORMAT = {"type": "integer", "enum": [FORMAT]}
+_MEMORY_FILE = whole(format=_FORMAT, boot=TEXT, memory=SCHEMA)
+_BASELINE_FILE = whole(format=_FORMAT, boot=TEXT, machine=array(TEXT), known=_PARTS["known"])
+
+
+def recall(host: Host) -> Json:
+    return host.ask(TOPIC, load)
+
+
+def load() -> Json:
+    """Each of the two files has the baseline, so that damage to one loses nothing."""
+    with suppress(OSError):
+        if (saved := _read(_MEMORY, _MEMORY_FILE)) and saved["boot"] == boot_id():
+            memory: Json = saved["memory"]
+            return memory
+    with suppress(OSError):
+        if (saved := _read(BASELINE, _BASELINE_FILE)) and saved["machine"] == _machine():
+            return {
+                "known": saved["known"] if saved["boot"] == boot_id() else _of_earlier_boot(saved["known"])
+            }
+    return {}
+
+
+def _of_earlier_boot(known: Json) -> Json:
+    return {
+        family: {key: {**was, "this_boot": False} for key, was in functions.items() if was["physical"]}
+        for family, functions in known.items()
+    }
+
+
+def save(memory: Json) -> None:
+    _write(_MEMORY, {"memory": memory}, 0o644)
+
+
+def save_baseline(memory: Json) -> None:
+    os.makedirs(os.path.dirname(BASELINE), 0o755, exist_ok=True)
+    if os.path.exists(BASELINE) and not _read(BASELINE, _BASELINE_FILE):
+        os.rename(BASELINE, f"{BASELINE}.unreadable")  # It may be a later release's.
+    # Only root may read a machine's serial numbers.
+    _write(BASELINE, {"machine": _machine(), "known": memory.get("known", {})}, 0o600)
+
+
+def _read(path: str, schema: Json) -> Json:
+    with suppress(FileNotFoundError, ValueError, RecursionError):
+        document: Json = json.loads(read_bytes(path))
+        return document if fits(document, schema) else {}
+    return {}
+
+
+def _write(path: str, content: Json, mode: int) -> None:
+    text = json.dumps({"format": FORMAT, "boot": boot_id(), **content}, sort_keys=True)
+    if read_attribute(path) != text:
+        write_atomically(path, text, mode, durable=path == BASELINE)
+
+
+def _machine() -> list[str]:
+    return [read_attribute(path) for path in _IDENTITY]

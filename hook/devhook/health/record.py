@@ -1,0 +1,93 @@
+"""The monitor's record, which is all that a start reads of its work."""
+
+import json
+import os
+import time
+from contextlib import suppress
+
+from devhook.families import all_checks
+from devhook.formats.schema import COUNT, FLAG, TEXT, array, fits, mapping, one_of, whole
+from devhook.host import Host
+from devhook.linux.files import read_attribute, read_bytes
+from devhook.model import Json
+from devhook.model.checks import BROKEN, DEGRADED, DEVICE_ERRORS, UNKNOWN
+from devhook.model.grant import Scan
+from devhook.model.health import Note
+
+RECORD = "/run/devhook/health.json"
+FORMAT = 1
+# A monitor keeps it current; one look wrote it a moment ago; or no one vouches for it any more.
+WATCHED, RECENT, STALE = "watched", "recent", "stale"
+# A monitor touches the file every second or so, and a prolog's look is followed by its job.
+_WATCHED_SECONDS, _RECENT_SECONDS = 15, 120
+
+# What is remembered of one function. `best` has the highest value of each trait that is a number.
+KNOWN = whole(
+    kind=TEXT,
+    name=TEXT,
+    model=TEXT,
+    keys=array(TEXT),
+    variables=array(TEXT),
+    physical=FLAG,
+    this_boot=FLAG,
+    best=mapping({"type": "number"}),
+)
+_NOTE = whole(
+    key=TEXT, check=TEXT, effect=one_of(BROKEN, DEGRADED, UNKNOWN), text=TEXT, remedy=TEXT, peers=array(TEXT)
+)
+# `shown` has what a start could find by itself, and `hidden` the rest.
+_FAMILIES = mapping(
+    whole(shown=array(_NOTE), hidden=array(_NOTE), by_name_only=array(TEXT), known=mapping(KNOWN))
+)
+_RECORD = whole(format={"type": "integer", "enum": [FORMAT]}, boot=TEXT, pid=COUNT, families=_FAMILIES)
+# As a snapshot has it.
+TOPIC = "health"
+SCHEMA = {"type": "object", "properties": {"standing": one_of(WATCHED, RECENT, STALE), "families": _FAMILIES}}
+
+
+def boot_id() -> str:
+    return read_attribute("/proc/sys/kernel/random/boot_id")
+
+
+def read_record(host: Host) -> Json:
+    """Returns its `standing` and its `families`, or nothing if this boot has no sound record."""
+    return host.ask(TOPIC, _read)
+
+
+def _read() -> Json:
+    with suppress(OSError, ValueError, RecursionError):
+        age = abs(time.time() - os.stat(RECORD).st_mtime)
+        if fits(record := json.loads(read_bytes(RECORD).decode()), _RECORD) and record["boot"] == boot_id():
+            return {"standing": _standing(record["pid"], age), "families": record["families"]}
+    return {}
+
+
+def _standing(pid: int, age: float) -> str:
+    if not pid:
+        return RECENT if age < _RECENT_SECONDS else STALE
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return STALE
+    except PermissionError:
+        pass  # It runs, as root.
+    return WATCHED if age < _WATCHED_SECONDS else STALE
+
+
+def as_root_saw(scan: Scan, family: str, record: Json) -> Scan:
+    """Returns the scan with those devices left to be named that only root can tell from the rest."""
+    if not (marked := record.get("families", {}).get(family, {}).get("by_name_only")):
+        return scan
+    devices = (d._replace(by_name_only=True) if d.bdf in marked else d for d in scan.devices)
+    return scan._replace(devices=tuple(devices))
+
+
+def note_as_json(note: Note) -> Json:
+    return {**note._asdict(), "check": note.check.id, "effect": note.check.effect, "peers": list(note.peers)}
+
+
+def note_from(said: Json) -> Note:
+    """A newer monitor may have a check that this devhook lacks."""
+    check = next((each for each in all_checks() if each.id == said["check"]), DEVICE_ERRORS)
+    check = check._replace(effect=said["effect"])
+    return Note(said["key"], check, said["text"], said["remedy"], tuple(said["peers"]))

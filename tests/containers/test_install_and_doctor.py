@@ -302,3 +302,34 @@ def test_doctor_notices_a_guard_of_an_older_version(machine):
     guard.write_text(guard.read_text().replace("|/dev/infiniband", ""))
 
     assert "is another version's" in machine.devhook("doctor", "--engine=podman", check=True).stdout
+
+
+def test_install_turns_the_monitor_on_and_the_last_uninstall_turns_it_off(machine):
+    unit = "/etc/systemd/system/devhook-monitor.service"
+    wanted = machine.path("/etc/systemd/system/multi-user.target.wants/devhook-monitor.service")
+    machine.path("/run/systemd/system").mkdir(parents=True)
+    machine.path("/etc/systemd/system").mkdir(parents=True, exist_ok=True)
+    machine.write("/usr/local/sbin/systemctl", '#!/bin/sh\n# A stand-in.\necho "$1" >>/tmp/calls\n', 0o755)
+    assert "monitor: it is not running" in machine.devhook("doctor", "--engine=none").stdout
+
+    for engine in ("enroot", "crio"):
+        machine.devhook("install", engine, check=True)
+    (command,) = (line[10:] for line in machine.path(unit).read_text().splitlines() if "ExecStart=" in line)
+    machine.run("sh", "-c", f"{command} --once", check=True)
+    assert (
+        str(wanted.readlink()) == unit and "monitor" not in machine.devhook("doctor", "--engine=none").stdout
+    )
+
+    wanted.unlink()
+    machine.devhook("install", check=True)
+    assert not wanted.is_symlink()
+    for engine in ("enroot", "crio"):
+        assert machine.path(unit).exists()
+        machine.devhook("uninstall", engine, check=True)
+    assert not machine.path(unit).exists()
+    assert machine.path("/tmp/calls").read_text().split()[1::2] == [
+        "restart",
+        "restart",
+        "try-restart",
+        "stop",
+    ]

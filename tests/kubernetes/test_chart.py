@@ -110,6 +110,25 @@ def test_broken_adapter_sets_the_nodes_condition_and_mending_it_clears_it(chart,
     assert cluster.condition("Ready")["status"] == "True"
 
 
+def test_running_pod_gets_an_event_when_its_link_goes_down(chart, cluster):
+    chart.apply(REPORTING)
+    pod, state = (
+        Pod(cluster, WHOLE).running(),
+        cluster.node.path("/sys/class/infiniband/mlx5_0/ports/1/state"),
+    )
+
+    state.write_text("1: DOWN\n")
+    try:
+        (event,) = pod.await_event("DeviceWarning", "[port-down]")
+    finally:
+        state.write_text("4: ACTIVE\n")
+
+    assert "(mlx5_0): its port 1 is not active, unlike before" in event
+    eventually(
+        lambda: "not active" not in cluster.node.path("/run/devhook/health.json").read_text(), "a look"
+    )
+
+
 def test_agent_may_do_no_more_than_it_needs(chart, cluster):
     chart.apply(REPORTING)
 

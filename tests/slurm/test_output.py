@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.waiting import eventually
+
 WARNS = {"MELLANOX_VISIBLE_DEVICES": "0", "NCCL_IB_HCA": "mlx5_1"}
 WARNING = "NCCL_IB_HCA: it names mlx5_1"
 
@@ -49,3 +51,24 @@ def test_slow_port_that_refuses_jobs_drains_its_node_and_they_run_elsewhere(clus
         assert "runs at 50 of the 200" in cluster.state(bad)[1]
     finally:
         rate.write_text(healthy)
+
+
+def test_running_job_is_told_in_its_output_of_a_link_that_goes_down(cluster):
+    node = cluster.nodes[0]
+    state, gate = node.path("/sys/class/infiniband/mlx5_1/ports/1/state"), "/sys/class/infiniband/mlx5_1/done"
+    script = f"until [ -e {gate} ]; do sleep 0.2; done; sleep 1"
+    job = cluster.sbatch(
+        "-w", node.name, step=cluster.pyxis.srun(script=script), MELLANOX_VISIBLE_DEVICES="1"
+    )
+    eventually(lambda: node.json("ps")["containers"], "the job to start")
+
+    state.write_text("1: DOWN\n")
+    try:
+        node.await_health_check()
+    finally:
+        state.write_text("4: ACTIVE\n")
+        node.path(gate).touch()
+    _, output = cluster.finish(job)
+    node.path(gate).unlink()
+
+    assert output.count("during this job") == 1 and "(mlx5_1): its port 1 is not active" in output

@@ -11,6 +11,7 @@ T = TypeVar("T")
 _MINORITY = 8
 # Odd groups are matched against this many of the largest kinds.
 _CANDIDATES = 32
+_ROOT_CAUSES = ("model", "link layer", "up ")
 
 
 class Members(NamedTuple):
@@ -80,8 +81,8 @@ def _is_stray(
     shared = (own & theirs).total()
     if (size > 1 and size * _MINORITY > others) or (own.total() - shared) * 4 > own.total():
         return False
-    # Half of the devices is as likely to be a smaller model, unless only one node has it.
-    return shared * 2 > theirs.total() or (shared * 2 == theirs.total() and size == 1 < others)
+    # Several nodes that lack much are likelier to be a smaller model, and so is one of only two.
+    return shared * (2 if size == 1 < others else 4 / 3) >= theirs.total()
 
 
 def usual(weighed: Iterable[tuple[T, int]]) -> T:
@@ -134,7 +135,8 @@ def _against(family: str, facts: dict[str, list[str]], norm: dict[str, list[str]
         name = columns["name"][place] if "name" in columns else ""
         odd = [fact for fact in norm if columns[fact][place] != norm[fact][place]]
         # A port that is down has no rate either, and a function with no driver has nothing.
-        causes = [fact for fact in odd if columns[fact][place]] or odd
+        causes = [f for f in odd if f.startswith(_ROOT_CAUSES) and columns[f][place]]
+        causes = causes or [fact for fact in odd if columns[fact][place]] or odd
         for fact in causes:
             where = differing.setdefault((fact, columns[fact][place], norm[fact][place]), [])
             where.append(name if name and name[0] != "#" else f"number {place}")

@@ -11,7 +11,7 @@ from devhook.host import Host
 from devhook.linux.files import read_attribute, read_bytes
 from devhook.model import Json
 from devhook.model.checks import BROKEN, DEGRADED, DEVICE_ERRORS, UNKNOWN
-from devhook.model.grant import Scan
+from devhook.model.grant import Scan, Terms
 from devhook.model.health import Note
 
 RECORD = "/run/devhook/health.json"
@@ -74,12 +74,15 @@ def _standing(pid: int, age: float) -> str:
     return WATCHED if age < _WATCHED_SECONDS else STALE
 
 
-def as_root_saw(scan: Scan, family: str, record: Json) -> Scan:
-    """Returns the scan with those devices left to be named that only root can tell from the rest."""
-    if not (marked := record.get("families", {}).get(family, {}).get("by_name_only")):
-        return scan
-    devices = (d._replace(by_name_only=True) if d.bdf in marked else d for d in scan.devices)
-    return scan._replace(devices=tuple(devices))
+def informed(terms: Terms, scan: Scan, said: Json) -> tuple[Terms, Scan]:
+    """Adds what the record has of a family: its devices' names, and those that only root can tell apart."""
+    if any(selection.excluded for selection in terms.selections):
+        names = (key for was in said.get("known", {}).values() for key in was["keys"])
+        terms = terms._replace(remembered=frozenset(names))
+    if marked := said.get("by_name_only"):
+        devices = (d._replace(by_name_only=True) if d.bdf in marked else d for d in scan.devices)
+        scan = scan._replace(devices=tuple(devices))
+    return terms, scan
 
 
 def note_as_json(note: Note) -> Json:

@@ -38,6 +38,8 @@ class Terms(NamedTuple):
     hides: bool = False
     # Another family's request depends on this one's devices.
     needed: bool = False
+    # The names of the devices that the host has had. A request may exclude one that has gone.
+    remembered: frozenset[str] = frozenset()
 
     @property
     def surveying(self) -> bool:

@@ -2,9 +2,10 @@
 
 from devhook.families import family_named
 from devhook.health.condition import Condition
-from devhook.health.record import as_root_saw, read_record
+from devhook.health.record import informed, read_record
 from devhook.inventory import Inventory
 from devhook.model.caller import CHECK, START
+from devhook.model.grant import Scans
 from devhook.plan.observing import ImageSource, observe
 from devhook.plan.planner import plan_grants
 from devhook.plan.result import Plan
@@ -22,11 +23,10 @@ def make_plan(
     open_image: ImageSource = lambda: None,
 ) -> Plan:
     host, scheduler = inventory.host, target.scheduler
-    record = read_record(host)
-    scans = {
-        name: (terms, scheduler.share(host, family_named(name), terms, as_root_saw(scan, name, record)))
-        for name, (terms, scan) in inventory.scan(terms_by_family(request, policy, target)).items()
-    }
+    record, scans = read_record(host), Scans()
+    for name, read in inventory.scan(terms_by_family(request, policy, target)).items():
+        terms, scan = informed(*read, record.get("families", {}).get(name, {}))
+        scans[name] = terms, scheduler.share(host, family_named(name), terms, scan)
     grants = plan_grants(scans, scheduler)
     condition = Condition(host, record, {d.bdf for g in grants for d in (*g.held, *g.choice.devices)})
     if target.caller.purpose not in (START, CHECK):

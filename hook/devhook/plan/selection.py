@@ -24,7 +24,8 @@ def select(selection: Selection, catalog: Catalog, terms: Terms) -> Choice:
     if not gives:
         # A path or a CDI name is addressed to someone else.
         keys = tuple(key for key in keys if not (str(key).startswith("/") or "=" in str(key)))
-    unknown = [key for key in keys if key not in catalog.table]
+    gone = terms.remembered.difference(selection.named)
+    unknown = [key for key in keys if key not in catalog.table and key not in gone]
     excluded, named = set(catalog.find(selection.excluded)), catalog.find(selection.named)
     findings = [_unknown(selection, unknown, catalog, gives)] if unknown else []
     reading = selection.reading

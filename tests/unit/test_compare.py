@@ -1,0 +1,166 @@
+"""`compare`."""
+
+import json
+import tomllib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jsonschema import validate
+
+from devhook.compare.lines import emit
+from devhook.formats.hostlist import abridged, spelled_out
+from devhook.inventory import Inventory
+from devhook.policy import Policy
+from devhook.samples import SAMPLES, gpu_node, six_adapters
+from devhook.samples.builder import SimulatedHost
+from devhook.schemas import published_schemas
+from devhook.snapshot import SnapshotHost
+from tests.support.hosts import entry, set_port, unplug
+from tests.support.plans import plan_for
+from tests.support.server import ADAPTER, GPU, server, set_link
+
+from .test_likeness import port, without
+
+
+def line_of(host):
+    return emit(Inventory(SnapshotHost(host.snapshot())), Policy({}))
+
+
+def lines(host, *names):
+    said = json.loads(line_of(host))
+    return [json.dumps(said | {"host": name}) for name in names]
+
+
+def fleet(count=16, host=None, stem="gpu"):
+    return lines(host or server(), *(f"{stem}{number:02}" for number in range(1, count + 1)))
+
+
+@pytest.fixture
+def compare(devhook, tmp_path):
+    def call(text, *options):
+        (tmp_path / "lines").write_bytes(text if isinstance(text, bytes) else "\n".join(text).encode())
+        return devhook("compare", tmp_path / "lines", *options)
+
+    return call
+
+
+def rename(host):
+    for table in (host.files, host.links):
+        for path in list(table):
+            table[path.replace("mlx5_1", "ibp36s0")] = table.pop(path).replace("mlx5_1", "ibp36s0")
+
+
+ODDITIES = {
+    "it has 3 GPUs, where its kind has 4": lambda host: without(host, GPU),
+    "it has 5 RDMA devices, where its kind has 6": lambda host: without(host, ADAPTER),
+    "mlx5_1, port 1: its state is down, where its kind has active": lambda host: unplug(host, "mlx5_1"),
+    "its rate is 100, where its kind has 200": lambda host: set_port(host, "mlx5_1", rate="100 Gb/sec"),
+    "its link layer is Ethernet": lambda host: set_port(host, "mlx5_1", link_layer="Ethernet"),
+    "its subnet prefix is fec0:": lambda host: host.write(
+        f"{port(host)}/gids", **{"0": "fec0:0000:0000:0001:0:0:0:1"}
+    ),
+    "its pkeys is 0xffff, where": lambda host: host.write(f"{port(host)}/pkeys", **{"1": "0x0000"}),
+    "its MTU is 1500": lambda host: host.write(f"{host.functions[ADAPTER]}/net/ib1", mtu=1500),
+    "its firmware is 20.1, where": lambda host: host.write(entry(host, "mlx5_1"), fw_ver="20.1"),
+    "every GPU: its driver is nvidia 535.1": lambda host: host.write("/sys/module/nvidia", version="535.1"),
+    "its name is ibp36s0, where its kind has mlx5_1": rename,
+    "its lanes is 4": lambda host: set_link(host, host.functions[ADAPTER], lanes=4),
+}
+
+
+@pytest.mark.parametrize("said", ODDITIES)
+@pytest.mark.parametrize("others", [2, 63])
+def test_odd_node_is_named_with_one_difference(compare, said, others):
+    ODDITIES[said](host := server())
+
+    status, out, _ = compare([*lines(host, "odd7"), *fleet(others)])
+
+    _, odd, difference = out.splitlines()
+    assert (status, odd) == (1, "Odd: odd7, of kind 1") and said in difference
+
+
+def test_no_whole_kind_is_odd(compare):
+    nodes = [*fleet(40), *fleet(3, server(2), "small"), *fleet(12, server(link_layer="Ethernet"), "roce")]
+    nodes += [
+        *fleet(2, gpu_node(), "t4-"),
+        *lines(six_adapters(), "storage"),
+        *lines(SimulatedHost(), "login"),
+    ]
+
+    status, out, _ = compare(nodes, "--json")
+
+    validate(result := json.loads(out), published_schemas()["compare"])
+    assert (status, [len(kind["hosts"]) for kind in result["kinds"]]) == (0, [40, 12, 3, 2, 1, 1])
+
+
+def test_of_two_nodes_the_lesser_is_odd(compare):
+    for host in (without(server(), GPU), set_port(server(), "mlx5_1", rate="50 Gb/sec")):
+        assert "Odd: a," in compare([*lines(host, "a"), *lines(server(), "b")])[1]
+
+
+@pytest.mark.parametrize(
+    "form", ["{number:3}: {line}", "gpu{number}: {line}", "{line}\r", "-----\ngpu{number}\n-----\n{line}\n"]
+)
+def test_prefixes_and_line_ends_make_no_difference(compare, form):
+    nodes = [*fleet(), *lines(unplug(server(), "mlx5_1"), "odd")]
+    text = "\n".join(form.format(number=number, line=line) for number, line in enumerate(nodes))
+
+    assert compare(f"\ufeff{text}".encode()) == compare(nodes)
+
+
+@given(st.data())
+def test_damaged_line_is_never_a_crash(tmp_path_factory, data):
+    from devhook.cli.parser import run
+
+    first, *others = THREE
+    place, text = data.draw(st.integers(0, len(first))), data.draw(st.text('0{}[]",:-x\\', max_size=3))
+    file = tmp_path_factory.getbasetemp() / "damaged"
+    file.write_text(
+        "\n".join([first[:place] + text + first[place + data.draw(st.integers(0, 9)) :], *others])
+    )
+
+    assert run(["compare", str(file)]) in (0, 1, 2)
+
+
+THREE = fleet(3)
+
+
+def test_damaged_line_is_named_and_the_rest_are_compared(compare):
+    nodes = [*fleet(3), fleet(1)[0][:200], "srun: error: gpu09: task 8: Exited"]
+
+    status, out, said = compare(nodes)
+    assert (status, "3 nodes" in out, "line 4" in said, "line 5" in said) == (2, True, True, True)
+    assert compare([*nodes, *lines(without(server(), GPU), "odd")])[0] == 1
+    assert "UTF-8" in compare("\n".join(nodes).encode("utf-16"))[2] and compare([])[0] == 2
+
+
+def test_expect_is_a_policy_that_the_kind_meets_and_an_odd_node_does_not(compare):
+    status, out, _ = compare([*fleet(), *lines(without(server(), GPU), "gpu17")], "--expect")
+
+    policy = tomllib.loads(out)
+    assert (status, policy["hosts"], policy["expect"]["nvidia"]) == (0, ["gpu[01-17]"], 4)
+    assert plan_for(server(), policy, rdma="all", nvidia="all").findings == []
+    assert plan_for(without(server(), GPU), policy, nvidia="all").problems
+
+
+@pytest.mark.parametrize("host", [*(make() for make in SAMPLES.values()), server(8)])
+def test_line_fits_one_message_of_sruns(host):
+    assert len(line_of(host)) <= 1000
+
+
+def test_long_line_is_cut_to_checksums_that_still_tell_the_odd_node(compare):
+    def large(firmware):
+        host = SimulatedHost()
+        for number in range(200):
+            host.write(entry(host, host.mellanox(f"0000:{number:02x}:00.0")), fw_ver=f"{firmware}.{number}")
+        return host
+
+    status, out, _ = compare([*fleet(3, large(1)), *lines(large(2), "odd")])
+
+    assert len(line_of(large(1))) <= 1000 and status == 1 and "its firmware is not that of its kind" in out
+
+
+@given(st.sets(st.from_regex(r"(gpu|r[12]n)[0-9]{0,3}(\.x)?", fullmatch=True), max_size=30))
+def test_abridged_names_spell_out_as_they_were(names):
+    assert sorted(name for member in abridged(names) for name in spelled_out(member)) == sorted(names)

@@ -8,7 +8,7 @@ from devhook.checks.links import too_few_ports
 from devhook.checks.shared import shortfall
 from devhook.checks.verdict import verdict
 from devhook.container.base import Container
-from devhook.errors import REFUSE, BadInput, Problem
+from devhook.errors import REFUSE, WARN, BadInput, Problem
 from devhook.families import FAMILIES, family_named
 from devhook.flow import run
 from devhook.health.condition import about_every_device
@@ -16,7 +16,7 @@ from devhook.health.look import Look
 from devhook.inventory import Inventory
 from devhook.model import narrowed
 from devhook.model.caller import SERVING, SURVEY, Caller
-from devhook.model.checks import EXPECT, HOST, POLICY, SET_UP, WITHHELD, Finding, unreadable
+from devhook.model.checks import EXPECT, HOST, POLICY, PORT_DOWN, SET_UP, WITHHELD, Finding, unreadable
 from devhook.model.device import Device
 from devhook.model.grant import Choice, Edits, Grant, Observation
 from devhook.model.spec import Spec
@@ -110,6 +110,12 @@ class Survey:
         findings += (finding for _, finding in self.look.missing(family, seen.terms, seen.scan))
         return self.judge(findings)
 
+    def troubles(self, judged: Judged) -> list[Problem]:
+        """Returns a device's problems, less the warning that only a job which names a spare port needs."""
+        found = self.look.found.get(judged.seen.grant.family)
+        is_spare = found and judged.device.key in found.spare
+        return [p for p in judged.problems if not (is_spare and (p.check, p.level) == (PORT_DOWN.id, WARN))]
+
     def problems(self) -> list[Problem]:
         """Returns what is wrong with the host as a whole, and then with each device that is in service."""
         of_host = (problem for seen in self.families for problem in self.of_host(seen))
@@ -117,7 +123,7 @@ class Survey:
         of_devices: dict[object, Problem] = {}
         for each in (each for each in self.devices if each.in_service):
             shared = {finding.text for finding in each.seen.condition}
-            for problem in each.problems:
+            for problem in self.troubles(each):
                 of_devices.setdefault(
                     (each.device.key, problem.text) if problem.text in shared else problem, problem
                 )

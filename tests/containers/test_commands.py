@@ -50,6 +50,12 @@ def test_every_command_does_its_work(machine):
     assert "zz-devhook.json" in said("uninstall", "podman")
     assert "devices" in json.loads(said("schema", "plan"))["properties"]
     assert "uverbs4" in said("prestart", "--dry-run", "--debug", state)
+    assert (
+        said("monitor", "--once") == "" and "mlx5_4" in machine.path("/run/devhook/health.json").read_text()
+    )
+    assert "1 node with 6 RDMA devices" in said(
+        "compare", machine.write("/tmp/line", said("compare", "--emit"))
+    )
 
     enroot = Enroot(machine)
     enroot.add_hook("99-devhook.sh", f"#!/bin/sh\nexec {PROGRAM} enroot --debug\n")

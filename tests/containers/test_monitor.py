@@ -300,3 +300,15 @@ def test_snapshot_has_what_only_the_monitor_saw(node):
         done = node.machine.devhook(*command, f"--host={file}")
         assert done.returncode == 1 and "Xid 79" in done.stdout + done.stderr
     assert "fed4" not in node.machine.path(file).read_text()
+
+
+def test_scrape_that_cannot_wait_for_nvml_goes_by_the_monitor(node, start_monitor):
+    monitor = start_monitor(node.machine)
+    monitor.send_signal(signal.SIGSTOP)
+    node.nvml("hang")
+
+    samples = node.machine.json("metrics")["metrics"]
+
+    assert {
+        s["value"] for s in samples if s["name"] in ("devhook_device_healthy", "devhook_monitor_running")
+    } == {1}

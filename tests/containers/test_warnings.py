@@ -46,16 +46,14 @@ def levels(level, checks=AILING):
 @every_route
 def test_ailing_job_hears_of_each_fault_once_and_policy_sets_the_level(simulate, route):
     job = ailing_job(simulate, route)
-    # With no variable nothing is named, and one active port is enough.
-    expected = [check for check in AILING if (route, check) != ("plugin", "port-down")]
 
     job.machine.set_policy("expect.link_gbps = 200")
     done = job.run()
-    assert warned(done) == expected
+    assert warned(done) == AILING
     assert {"uverbs4", "uverbs5", "rdma_cm"} <= set(nodes(done))
     assert job.why().returncode == 0
     told = job.why().stdout
-    assert [told.count(line) for line in warnings(done)] == [1] * len(expected)
+    assert [told.count(line) for line in warnings(done)] == [1] * len(AILING)
 
     job.machine.set_policy(levels("ignore"))
     assert warned(job.run()) == []
@@ -63,7 +61,7 @@ def test_ailing_job_hears_of_each_fault_once_and_policy_sets_the_level(simulate,
     job.machine.set_policy(levels("refuse"))
     refusal(job.run())
     (record,) = json.loads(job.why("--json").stdout)["refusals"]
-    assert {problem["check"] for problem in record["problems"]} == set(expected)
+    assert {problem["check"] for problem in record["problems"]} == set(AILING)
 
     job.machine.set_policy(levels("refuse", ["verbs-provider"]))
     assert first_line(job.run()).endswith("(the image has no libibverbs)")

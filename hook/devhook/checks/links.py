@@ -13,7 +13,6 @@ from devhook.model.checks import (
     LINK_DEGRADED,
     NOTHING_GRANTED,
     PORT_DOWN,
-    REMARK,
     Finding,
 )
 from devhook.model.grant import Observation
@@ -39,9 +38,7 @@ def port_down(seen: Observation) -> Iterator[Finding]:
         )
         yield PORT_DOWN.finding(family_named(seen.grant.family).every_device, text, _cabling(network))
         return
-    # A survey names each device, and is told which have no cable by design.
-    spare = {finding.device for finding in seen.condition if finding.check.effect == REMARK}
-    for device, link in (pair for pair in links if pair[0].id not in spare):
+    for device, link in links:
         if not link.active_ports and (all_down or device in named or network.uses_every_port):
             yield device.finding(
                 PORT_DOWN, link.error or "it has no active port", _cabling(network, device.name)

@@ -14,7 +14,7 @@ from devhook.health.record import note_as_json
 from devhook.host import Host, pci
 from devhook.model import Json
 from devhook.model.caller import NOBODY
-from devhook.model.checks import DEVICE_ERRORS, PORT_DOWN, REMARK
+from devhook.model.checks import DEVICE_ERRORS
 from devhook.model.device import Device
 from devhook.model.grant import ACCELERATOR, GUEST_DEVICE, NETWORK_ROLES, Grant, Peers, Scan, Scans, Terms
 from devhook.model.health import PORT_UP, RECENT_SECONDS, Count, Note, flaps
@@ -28,6 +28,8 @@ class Found(NamedTuple):
     # What a start could find by itself, and the rest.
     shown: list[Note]
     hidden: list[Note]
+    # The functions that are down by design.
+    spare: set[str]
     watched: Sequence[str]
 
 
@@ -60,13 +62,10 @@ class Look(Condition):
         return [note for note in self.notes(grant.family) if note.key in keys]
 
     def record(self) -> Json:
-        def listed(notes: list[Note]) -> list[Json]:
-            return [note_as_json(note) for note in notes if note.check.effect != REMARK]
-
         return {
             name: {
-                "shown": listed(found.shown),
-                "hidden": listed(found.hidden),
+                "shown": list(map(note_as_json, found.shown)),
+                "hidden": list(map(note_as_json, found.hidden)),
                 "by_name_only": [d.bdf for d in scan.devices if d.by_name_only and scan.network],
                 "known": self.known(name),
             }
@@ -94,11 +93,11 @@ class Look(Condition):
             # What rests on a trait that a start cannot read is for the record to say.
             plain = Likeness(self.host, family, terms, scan).notes(scan.devices, after["known"])
             hidden, shown = hidden + [n for n in shown if n not in plain], [n for n in shown if n in plain]
-        if scan.network and not scan.network.uses_every_port:
-            shown += _without_cable(likeness, {note.key for note in shown if note.check == PORT_DOWN})
+        may_be_spare = scan.network and not scan.network.uses_every_port
+        spare = set(_without_cable(likeness) if may_be_spare else ()) - {note.key for note in shown}
         for part, content in after.items():
             self.memory[part][family.name] = {key: value for key, value in content.items() if value}
-        return Found(likeness, shown, [*vitals.notes, *hidden], vitals.watched)
+        return Found(likeness, shown, [*vitals.notes, *hidden], spare, vitals.watched)
 
     def _learned(self, family: Family, scan: Scan, likeness: Likeness, before: Json) -> Json:
         """Returns what is known with the devices as they are now, each at the best that it has been."""
@@ -187,14 +186,13 @@ def _downs(likeness: Likeness, device: Device, before: Mapping[str, Json]) -> Js
     return downs
 
 
-def _without_cable(likeness: Likeness, faulty: set[str]) -> Iterator[Note]:
-    """Yields a remark for each function that is down by design: a card's second, or a lone spare card's."""
+def _without_cable(likeness: Likeness) -> Iterator[str]:
+    """Yields each function that is down beside a card's other one, or on the only card of its model."""
     ports = {key: _ports(likeness, device) for key, device in likeness.functions.items() if device.bdf}
     cabled = {pci.card(key) for key, states in ports.items() if any(states.values())}
     for key, owner in likeness.owners.items():
-        if ports.get(owner) and not any(ports[owner].values()) and key not in faulty:
+        if ports.get(owner) and not any(ports[owner].values()):
             model = likeness.models.get(owner)
             cards = {pci.card(other) for other in ports if likeness.models.get(other) == model}
             if pci.card(owner) in cabled or (cabled and len(cards) == 1):
-                remedy = "if it has a cable, check that and its switch port"
-                yield Note(key, PORT_DOWN._replace(effect=REMARK), "it has no active port", remedy)
+                yield key

@@ -116,7 +116,9 @@ def write_atomically(
         if durable:
             _sync_directory(directory or ".")
     except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+        raise OSError(
+            error.errno, error.strerror, like if like and error.filename == like else path
+        ) from None
 
 
 def _sync_directory(path: str) -> None:

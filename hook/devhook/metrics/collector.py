@@ -32,7 +32,7 @@ from devhook.survey import Survey
 def gauges() -> dict[str, str]:
     """Each one's help, by its name."""
     return {
-        "device_healthy": "1 unless the device, or what it needs, is broken or lost.",
+        "device_healthy": "1 unless `devhook doctor` finds an error in the device or what it needs.",
         "device_state": "1 for each device, with its state: ok, degraded, broken, lost or unknown.",
         "device_info": "1 for each PCI function, with its model and its versions.",
         "port_rate_gbps": "An active port's rate.",
@@ -97,14 +97,20 @@ def _states(survey: Survey, seen: Observation) -> Iterator[Sample]:
     of_host = [
         p for p in survey.of_host(seen) if p.subject not in (HOST, POLICY) and p.check != DEVICE_LOST.id
     ]
+    record = read_record(survey.host)
+    if record.get("standing") == WATCHED:
+        # A scrape cannot wait as long for a driver as the monitor does.
+        hidden = record["families"].get(seen.grant.family, {}).get("hidden", ())
+        has_doubt = any(note["check"] == UNREADABLE.id for note in hidden)
+        of_host = [problem for problem in of_host if has_doubt or problem.check != UNREADABLE.id]
     for judged in (each for each in survey.of_family(seen) if each.in_service):
         device = judged.device
-        problems = [*judged.problems, *(p for p in of_host if p.device in ("", device.id))]
+        problems = [*survey.troubles(judged), *(p for p in of_host if p.device in ("", device.id))]
         errors = {problem.check for problem in problems if problem.level == REFUSE}
         state = "broken" if errors - {UNREADABLE.id} else "unknown" if errors else "ok"
         state = "degraded" if state == "ok" and any(p.level == WARN and p.device for p in problems) else state
         labels = {"kind": device.kind, "device": device.name, "bdf": device.bdf}
-        yield "device_healthy", labels, state != "broken"
+        yield "device_healthy", labels, not errors
         yield "device_state", {**labels, "state": state}, 1
     listed = {judged.device.bdf for judged in survey.of_family(seen)}
     for was, _ in survey.look.missing(seen.grant.family, seen.terms, seen.scan):

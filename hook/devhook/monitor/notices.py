@@ -8,7 +8,7 @@ from devhook.errors import REFUSE, WARN, Problem, printable, shorten
 from devhook.families import family_named
 from devhook.health.condition import about_every_device
 from devhook.linux import process
-from devhook.model.checks import BROKEN_DEVICE, REMARK, UNREADABLE, Finding
+from devhook.model.checks import BROKEN_DEVICE, UNREADABLE, Finding
 from devhook.model.device import device_label
 from devhook.model.holder import Holder
 from devhook.records.holders import current_holders
@@ -73,7 +73,7 @@ def _findings(survey: Survey, family: str) -> Iterator[tuple[str, Finding]]:
     for key, device in reversed(firsts.items()):
         if not (terms.denies(device) or key in lost):
             # How the host is set up is no news to a job that is running.
-            own = (n for n in notes if n.key == key and n.check.effect != REMARK and not n.peers)
+            own = (n for n in notes if n.key == key and not n.peers)
             found = [fault for fault in device.faults if fault.check != UNREADABLE]
             found += [device.finding(*n[1:4]) for n in own if all(f.check != n.check for f in found)]
             yield from ((key, finding) for finding in found)

@@ -312,3 +312,22 @@ def test_scrape_that_cannot_wait_for_nvml_goes_by_the_monitor(node, start_monito
     assert {
         s["value"] for s in samples if s["name"] in ("devhook_device_healthy", "devhook_monitor_running")
     } == {1}
+
+
+def test_memory_that_was_edited_by_hand_is_dropped(node):
+    node.xid(94)
+    node.look()
+    file = node.machine.path("/run/devhook/monitor/memory.json")
+    file.write_text(file.read_text().replace('"xid": 94', '"xid": "x"'))
+
+    assert ["Xid 94" in text for text in doctors(node)] == [True]
+
+
+def test_renamed_adapter_has_not_gone(node):
+    name = holder(node, RDMA_VISIBLE_DEVICES=ADAPTER)
+    (record,) = node.machine.path("/run/devhook/grants").iterdir()
+    record.write_text(record.read_text().replace("mlx5_1", "ibp36s0"))
+
+    node.look()
+
+    assert notices(node, name) == []

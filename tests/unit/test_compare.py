@@ -52,7 +52,7 @@ def rename(host):
 
 
 ODDITIES = {
-    "it has 3 GPUs, where its kind has 4": lambda host: without(host, GPU),
+    "it has 3 GPUs, where its kind has 4; it lacks 23:00.0": lambda host: without(host, GPU),
     "it has 5 RDMA devices, where its kind has 6": lambda host: without(host, ADAPTER),
     "mlx5_1, port 1: its state is down, where its kind has active": lambda host: unplug(host, "mlx5_1"),
     "its rate is 100, where its kind has 200": lambda host: set_port(host, "mlx5_1", rate="100 Gb/sec"),
@@ -81,7 +81,7 @@ def test_odd_node_is_named_with_one_difference(compare, said, others):
 
 
 def test_no_whole_kind_is_odd(compare):
-    nodes = [*fleet(40), *fleet(3, server(2), "small"), *fleet(12, server(link_layer="Ethernet"), "roce")]
+    nodes = [*fleet(40), *fleet(3, server(2), "small"), *fleet(5, server(link_layer="Ethernet"), "roce")]
     nodes += [
         *fleet(2, gpu_node(), "t4-"),
         *lines(six_adapters(), "storage"),
@@ -91,7 +91,7 @@ def test_no_whole_kind_is_odd(compare):
     status, out, _ = compare(nodes, "--json")
 
     validate(result := json.loads(out), published_schemas()["compare"])
-    assert (status, [len(kind["hosts"]) for kind in result["kinds"]]) == (0, [40, 12, 3, 2, 1, 1])
+    assert (status, [len(kind["hosts"]) for kind in result["kinds"]]) == (0, [40, 5, 3, 2, 1, 1])
 
 
 def test_of_two_nodes_the_lesser_is_odd(compare):
@@ -149,16 +149,39 @@ def test_line_fits_one_message_of_sruns(host):
     assert len(line_of(host)) <= 1000
 
 
-def test_long_line_is_cut_to_checksums_that_still_tell_the_odd_node(compare):
-    def large(firmware):
-        host = SimulatedHost()
-        for number in range(200):
-            host.write(entry(host, host.mellanox(f"0000:{number:02x}:00.0")), fw_ver=f"{firmware}.{number}")
-        return host
+def test_long_line_is_packed_and_loses_nothing(compare):
+    nodes = [*fleet(3, server(8)), *lines(unplug(server(8), "mlx5_3"), "odd")]
 
-    status, out, _ = compare([*fleet(3, large(1)), *lines(large(2), "odd")])
+    status, out, _ = compare(nodes)
 
-    assert len(line_of(large(1))) <= 1000 and status == 1 and "its firmware is not that of its kind" in out
+    assert (
+        "packed" in nodes[-1]
+        and (status, len(out.splitlines())) == (1, 3)
+        and "mlx5_3, port 1: its state" in out
+    )
+
+
+@pytest.mark.parametrize(
+    "said", ["it has 3 GPUs, where its kind has 4; it lacks 23:00.0", "its link layer is Ethernet"]
+)
+def test_two_nodes_with_one_fault_are_no_kind(compare, said):
+    ODDITIES[said](host := server())
+
+    assert "Odd: a,b," in compare([*fleet(14), *lines(host, "a", "b")])[1]
+
+
+def test_missing_device_hides_no_other_difference(compare):
+    out = compare(
+        [*fleet(), *lines(set_port(without(server(), ADAPTER), "mlx5_2", rate="50 Gb/sec"), "odd")]
+    )[1]
+
+    assert "it lacks mlx5_1" in out and "mlx5_2, port 1: its rate is 50" in out
+
+
+def test_gpus_lanes_count_unless_it_is_idle(compare):
+    for speed, status in ((32, 1), (2.5, 0)):
+        set_link(host := server(), host.functions[GPU], lanes=4, speed=speed)
+        assert compare([*fleet(), *lines(host, "odd")])[0] == status
 
 
 @given(st.sets(st.from_regex(r"(gpu|r[12]n)[0-9]{0,3}(\.x)?", fullmatch=True), max_size=30))

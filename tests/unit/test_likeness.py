@@ -202,3 +202,46 @@ def test_amd_gpu_is_judged_by_what_its_driver_has_in_sysfs(file, before, now, fo
         state = after_look(host, state)
 
     assert [(p.check, p.level) for p in plan_for(state, amd="all").findings if p.level != "note"] == found
+
+
+@pytest.mark.parametrize("place", ["GPU", "switch"])
+def test_link_that_is_slow_as_well_as_narrow_is_not_taken_for_idle(place):
+    host = server()
+    set_link(host, host.functions[GPU] if place == "GPU" else switch_of(host, GPU), lanes=4, speed=16)
+
+    assert ["has 4 lanes" in warning for warning in told(host, nvidia="all")] == [True]
+
+
+def test_idle_gpu_is_held_to_the_lanes_with_which_it_has_rested():
+    host, state = server(), None
+    for lanes in (16, 4):
+        set_link(host, host.functions[GPU], lanes=lanes, speed=2.5)
+        state = after_look(host, state)
+
+    assert ["4 lanes, unlike before" in warning for warning in told(state)] == [True]
+
+
+def test_card_that_returns_to_service_replaces_no_lost_one():
+    host = without(server(), "0000:33:00.0")
+    host.function("0000:33:00.0", "10de:2330", "0x030200", "vfio-pci")
+
+    state = after_look(without(server(), GPU), after_look(host))
+
+    assert ["has left the PCI bus" in problem for problem in told(state)] == [True]
+
+
+def test_gpu_with_no_nvlink_left_is_told_of():
+    host = server()
+    for gpu in host.nvml:
+        gpu["nvlinks"] = 0 if gpu["bdf"] == GPU else 18
+
+    assert ["0 active NVLinks" in warning for warning in told(after_look(host))] == [True]
+
+
+def test_answer_that_is_older_than_a_gpu_says_nothing_of_it():
+    snapshot = server().snapshot()
+    others = [gpu for gpu in snapshot["nvml"]["gpus"] if gpu["bdf"] != GPU]
+
+    for asked, count in (([gpu["bdf"] for gpu in others], 0), ([GPU], 1)):
+        host = SnapshotHost(snapshot | {"nvml": {"gpus": others, "asked": asked}})
+        assert len(Survey(Inventory(host), Policy({})).problems()) == count

@@ -3,11 +3,12 @@
 import json
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 
 from devhook.cli.options import open_leniently
 from devhook.cli.printing import print_json
-from devhook.compare.kinds import Difference, Members, count_of, differences, kinds_of, size_of, usual
+from devhook.compare.kinds import LAYER, Difference, Members, count_of, differences, kinds_of, size_of, usual
 from devhook.compare.lines import Reader, emit
 from devhook.errors import BAD_INPUT, DONE, REFUSED, BadInput, printable, shorten
 from devhook.families import FAMILIES
@@ -87,8 +88,14 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _summary(kind: Kind) -> str:
-    devices = " and ".join(_counted(count, _noun(family)) for family, count in _counts(kind).items())
-    return printable(f"{_counted(size_of(kind), 'node')} with {devices or 'no device'}")
+    parts = []
+    for family, facts in kind[0].profile.devices.items():
+        layers = Counter(
+            layer for fact, column in facts.items() if fact.startswith(LAYER) for layer in column
+        )
+        on = ", ".join(f"{count} on {layer}" for layer, count in layers.most_common() if layer)
+        parts.append(_counted(count_of(facts), _noun(family)) + f" ({on})" * bool(on))
+    return printable(f"{_counted(size_of(kind), 'node')} with {' and '.join(parts) or 'no device'}")
 
 
 def _policy(number: int, kind: Kind) -> str:
@@ -113,12 +120,11 @@ def _print_report(kinds: list[Kind], odd: Sequence[tuple[int, Members, list[Diff
 def _sentence(difference: Difference) -> str:
     family, device, fact, value, norm = difference
     if fact == "count":
-        return f"it has {_counted(int(value), _noun(family))}, where its kind has {norm}"
+        lacks = f"; it lacks {device}" if device else ""
+        return f"it has {_counted(int(value), _noun(family))}, where its kind has {norm}{lacks}"
     subject = f"{_noun(family)} {device}" if device else f"every {_noun(family)}"
     name, _, port = fact.rpartition(" ") if fact[-1:].isdecimal() else (fact, "", "")
     subject += f", port {port}" if port else ""
     if name == "up":
         name, value, norm = "state", *({"0": "down", "1": "active"}.get(each, each) for each in (value, norm))
-    if value.startswith("#") or norm.startswith("#"):
-        return f"{subject}: its {name} is not that of its kind"
     return f"{subject}: its {name} is {value or 'missing'}, where its kind has {norm or 'none'}"

@@ -3,29 +3,32 @@
 import json
 import os
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
 from devhook.errors import BadInput
 from devhook.families import family_named
-from devhook.formats.schema import COUNT, TEXT, array, fits, mapping, whole
+from devhook.formats.schema import COUNT, TEXT, fits, mapping, whole
 from devhook.health.facts import facts_of, what_it_is
 from devhook.health.likeness import Likeness
 from devhook.inventory import Inventory, every_device
 from devhook.model import Json
-from devhook.model.grant import ACCELERATOR, GUEST_DEVICE, Scan
+from devhook.model.grant import GUEST_DEVICE, Scan
 from devhook.model.health import PORT_UP, RATE
 from devhook.policy import Policy
 
 _FORMAT = 1
 # srun passes output on in pieces of 1,024 bytes, and mixes the pieces of longer lines.
 _MAX_LINE = 1000
-_MAX_DEVICES = 4096
-# A number repeats the text before it, to that many in all.
-_COLUMN = array({"type": ["string", "integer"], "minimum": 2, "maximum": _MAX_DEVICES})
-_PROFILE = whole(product=TEXT, expect=mapping(COUNT), devices=mapping(mapping(_COLUMN)))
+_MAX_DEVICES, _MAX_UNPACKED = 4096, 1 << 20
+# The one fact that may differ. It names a function, and pairs it with another node's.
+ADDRESS = "address"
+# Each column is a list of texts, in which a number repeats the text before it, to that many in all.
+_PROFILE = whole(product=TEXT, expect=mapping(COUNT), devices=mapping({"type": "object"}))
 
 
 class Profile(NamedTuple):
@@ -34,7 +37,7 @@ class Profile(NamedTuple):
     product: str
     expect: dict[str, int]
     # By family and by fact: each function's value, in the order of the bus.
-    devices: dict[str, dict[str, list[str]]]
+    devices: dict[str, dict[str, tuple[str, ...]]]
 
 
 def emit(inventory: Inventory, policy: Policy) -> str:
@@ -49,17 +52,22 @@ def emit(inventory: Inventory, policy: Policy) -> str:
             if device.faults and device.key not in rows and not terms.denies(device):
                 with suppress(OSError):
                     rows[device.key] = what_it_is(host, device)
-        for row in rows.values() if family.role == ACCELERATOR else ():
-            row.pop("lanes", None)  # It is not known of one that is idle.
-        ordered = [rows[key] for key in sorted(rows)]
+        ordered = [{**rows[key], ADDRESS: key.removeprefix("0000:")} for key in sorted(rows)]
         columns = sorted({fact for row in ordered for fact in row})
         if columns:
-            devices[name] = {fact: _packed(row.get(fact, "") for row in ordered) for fact in columns}
+            devices[name] = {fact: _runs(row.get(fact, "") for row in ordered) for fact in columns}
         expect |= _expected(scan, likeness)
     with suppress(OSError):
         product = host.read("/sys/class/dmi/id/product_name")[:48]
-    line = {"devhook": _FORMAT, "host": os.uname().nodename, "product": product, "expect": expect}
-    return _fitted({**line, "devices": devices})
+    head = {"devhook": _FORMAT, "host": os.uname().nodename}
+    profile = {"product": product, "expect": expect, "devices": devices}
+    if len(line := _compact(head | profile)) <= _MAX_LINE:
+        return line
+    return _compact({**head, "packed": b64encode(zlib.compress(_compact(profile).encode(), 9)).decode()})
+
+
+def _compact(document: Json) -> str:
+    return json.dumps(document, separators=(",", ":"))
 
 
 def _expected(scan: Scan, likeness: Likeness) -> dict[str, int]:
@@ -74,23 +82,9 @@ def _expected(scan: Scan, likeness: Likeness) -> dict[str, int]:
     return {key: count for key, count in expect.items() if count}
 
 
-def _packed(values: Iterable[str]) -> list[str | int]:
+def _runs(values: Iterable[str]) -> list[str | int]:
     runs = ((value, len(list(run))) for value, run in groupby(values))
     return [each for value, count in runs for each in ((value, count) if count > 1 else (value,))]
-
-
-def _fitted(line: Json) -> str:
-    """Puts a checksum in place of each of the longest columns, until the line is short enough."""
-    columns = [
-        (len(str(column)), facts, fact)
-        for facts in line["devices"].values()
-        for fact, column in facts.items()
-    ]
-    longest = sorted((each for each in columns if each[2] != "model"), key=lambda each: each[0])
-    while len(text := json.dumps(line, separators=(",", ":"))) > _MAX_LINE and longest:
-        _, facts, fact = longest.pop()
-        facts[fact] = [f"#{zlib.crc32(str(facts[fact]).encode(errors='replace')):08x}"]
-    return text
 
 
 class Reader:
@@ -122,21 +116,42 @@ class Reader:
             raise BadInput("not a whole line of `devhook compare --emit`") from None
         if version != _FORMAT:
             raise BadInput("it is from another release of devhook")
-        if (key := json.dumps(said)) not in self._numbers or not (host and isinstance(host, str)):
-            if not (host and isinstance(host, str) and fits(said, _PROFILE)):
-                raise BadInput("it is damaged")
-            devices = {family: _unpacked(facts) for family, facts in said["devices"].items() if facts}
-            self._numbers[key] = len(self.profiles)
-            self.profiles.append(Profile(said["product"], said["expect"], devices))
-            self.hosts.append({})
+        try:
+            if not (host and isinstance(host, str)):
+                raise ValueError
+            if (key := repr(said)) not in self._numbers:
+                self.profiles.append(self._profile(said))
+                self._numbers[key] = len(self.hosts)
+                self.hosts.append({})
+        except (ValueError, TypeError, RecursionError, zlib.error):
+            raise BadInput("it is damaged") from None
         self.hosts[self._numbers[key]][host] = None
 
+    def _profile(self, said: Json) -> Profile:
+        if "packed" in said:
+            inflater = zlib.decompressobj()
+            said = json.loads(inflater.decompress(b64decode(said["packed"]), _MAX_UNPACKED))
+            said = said if inflater.eof else {}
+        if not fits(said, _PROFILE):
+            raise ValueError
+        devices = {
+            family: {fact: _column(*runs) for fact, runs in facts.items()}
+            for family, facts in said["devices"].items()
+            if facts
+        }
+        if any(len(set(map(len, facts.values()))) > 1 for facts in devices.values()):
+            raise ValueError
+        return Profile(said["product"], said["expect"], devices)
 
-def _unpacked(facts: Json) -> dict[str, list[str]]:
-    columns: dict[str, list[str]] = {fact: [] for fact in facts}
-    for fact, values in columns.items():
-        for each in facts[fact]:
-            values += [each] if isinstance(each, str) else values[-1:] * (each - 1)
-            if len(values) > _MAX_DEVICES:
-                raise BadInput("it is damaged")
-    return columns
+
+@lru_cache(1024)
+def _column(*runs: object) -> tuple[str, ...]:
+    values: list[str] = []
+    for each in runs:
+        if isinstance(each, str):
+            values.append(each)
+        elif isinstance(each, int) and values and 1 < each <= _MAX_DEVICES - len(values):
+            values += values[-1:] * (each - 1)
+        else:
+            raise ValueError
+    return tuple(values)

@@ -65,6 +65,8 @@ class Reports(NamedTuple):
     examine: Callable[[Host, Observation, Peers], Iterable[Finding]] = lambda *_: ()
     # For the monitor's look, given what it kept last time and the seconds since boot.
     read_vitals: Callable[[Host, Scan, Mapping[str, Json], float], Vitals] = lambda *_: Vitals()
+    # The schema of what that keeps of one function.
+    kept: Mapping[str, object] = {"type": "object"}
     # For `compare` and `metrics`: what nodes of one kind should share, beyond a device's traits.
     facts: Callable[[Host, Device], Mapping[str, str]] = lambda *_: {}
     # For `metrics`: each gauge's help, by its name, and their samples.

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from devhook.families.interface import Family
-from devhook.health.likeness import Likeness, past_name
+from devhook.health.likeness import RESTING_LANES, Likeness, past_name
 from devhook.host import Host, pci
 from devhook.model.device import Device
 from devhook.model.grant import NETWORK_ROLES
@@ -18,7 +18,8 @@ def facts_of(host: Host, family: Family, likeness: Likeness, device: Device) -> 
     facts = {"name": device.name} if family.role in NETWORK_ROLES else {}
     for (trait, port), value in likeness.traits(device).items():
         text = " ".join(sorted(value)) if isinstance(value, frozenset) else value
-        facts[past_name(trait, port)] = text if isinstance(text, str) else f"{text:g}"
+        if trait != RESTING_LANES:
+            facts[past_name(trait, port)] = text if isinstance(text, str) else f"{text:g}"
     likeness.siblings(device)
     with suppress(OSError):
         facts |= what_it_is(host, device)
@@ -26,7 +27,7 @@ def facts_of(host: Host, family: Family, likeness: Likeness, device: Device) -> 
     with suppress(OSError):
         facts |= family.reports().facts(host, device)
     masked = {name: _ADDRESS_IN_NAME.sub("*", facts[name]) for name in ("name", "netdev") if name in facts}
-    return {name: value for name, value in (facts | masked).items() if name and value}
+    return {name: value for name, value in (facts | masked).items() if value}
 
 
 def what_it_is(host: Host, device: Device) -> dict[str, str]:

@@ -21,13 +21,15 @@ _RESEAT = "reseat it; lspci -vv -s {bdf}"
 _LANES = Trait("lanes", LINK_DEGRADED, "its PCIe link has {value} lanes", _RESEAT, "{} lanes")
 # A slot that can be seen says itself how wide the link should be, and may be narrow by design.
 _LANES_IN_SLOT = _LANES._replace(takes="")
-# An idle GPU lowers its link's speed, and some boards its width too. It is like those that rest as it does.
-_RESTING_LANES = _LANES._replace(name="")
+# An idle GPU lowers its link's speed, and some boards its width too. It is held to itself and its siblings
+# as they are at that speed, which here takes the place of the port.
+RESTING_LANES = _LANES._replace(name="resting lanes")
+_RESTING_SPEED = 5
 
 
 def past_name(trait: Trait, port: str) -> str:
-    """Returns the name under which a trait's best value is remembered, or "" if it is not."""
-    return trait.name and f"{trait.name} {port}".strip()
+    """Returns the name under which a trait's best value is remembered."""
+    return f"{trait.name} {port}".strip()
 
 
 class Likeness:
@@ -75,13 +77,13 @@ class Likeness:
                 traits |= self._read(self._host, device)
             for hop in self.links.above(device.path)[:1]:
                 if self._is_resting(hop):
-                    traits[_RESTING_LANES, f"{hop.speed} {hop.best_lanes}"] = hop.lanes
+                    traits[RESTING_LANES, f"{hop.speed} {hop.best_lanes}"] = hop.lanes
                 else:
                     traits[_LANES_IN_SLOT if hop.is_known else _LANES, ""] = hop.lanes
         return self._traits[device.key]
 
     def _is_resting(self, hop: Hop) -> bool:
-        return self._rests and hop.speed < hop.best_speed
+        return self._rests and hop.speed <= _RESTING_SPEED < hop.best_speed
 
     def siblings(self, device: Device) -> list[Device]:
         """Returns the same function of the same board at the same depth of the tree, itself included.
@@ -109,7 +111,11 @@ class Likeness:
         own, group, told = self.traits(device), self.siblings(device), set[str]()
         if note := next(self._poor_links(device), None):
             yield note
-            own = {part: value for part, value in own.items() if part[0].text != _LANES.text}
+            own = {
+                part: value
+                for part, value in own.items()
+                if part[0] not in (_LANES, _LANES_IN_SLOT, RESTING_LANES)
+            }
         first = group[0].key
         if first not in self._agree:
             self._agree[first] = all(self.traits(other) == self.traits(group[0]) for other in group)

@@ -117,18 +117,25 @@ class Look(Condition):
                 self._forget_predecessor(known, model)
             best = dict(was["best"]) if was and was["model"] == model else {}
             for (trait, port), value in likeness.traits(device).items():
-                if isinstance(value, int | float) and (name := past_name(trait, port)):
-                    best[name] = max(value, best.get(name, 0))
+                if isinstance(value, int | float):
+                    best[past_name(trait, port)] = max(value, best.get(past_name(trait, port), 0))
             known[key] = {
                 "kind": device.kind,
                 "name": device.name,
                 "model": model,
                 "keys": list(dict.fromkeys((key, *device.keys))),
                 "variables": [variable for variable, keys in counted.items() if key in keys],
-                "physical": bool(device.bdf),
+                "physical": bool(device.bdf) and not _is_lent(self.host, device),
                 "this_boot": True,
                 "best": best,
             }
+        # One that is on the bus and out of service is no newcomer when it returns.
+        resting = (d for d in (*scan.idle, *scan.devices) if likeness.owners.get(d.key, d.key) == d.key)
+        for device in resting if family.role != GUEST_DEVICE else ():
+            names = {"kind": device.kind, "name": device.name, "model": "", "keys": [device.key]}
+            known.setdefault(
+                device.key, {**names, "variables": [], "physical": False, "this_boot": True, "best": {}}
+            )
         return known
 
     def _forget_predecessor(self, known: Json, model: str) -> None:
@@ -171,6 +178,11 @@ class Look(Condition):
             ]
             ports |= found
         self.memory["acs"] = {port: True for port, redirects in (before | ports).items() if redirects}
+
+
+def _is_lent(host: Host, device: Device) -> bool:
+    """Hyper-V takes a guest's Ethernet function away and gives it back, whenever it services the host."""
+    return "/VMBUS" in device.path and host.read(f"{device.path}/class").startswith("0x0200")
 
 
 def _ports(likeness: Likeness, device: Device) -> dict[str, bool]:

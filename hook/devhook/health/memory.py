@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import suppress
 
+from devhook.families import FAMILIES
 from devhook.formats.schema import FLAG, TEXT, array, fits, mapping, record, whole
 from devhook.health.record import FORMAT, KNOWN, boot_id
 from devhook.host import Host
@@ -28,12 +29,15 @@ _PARTS = {
     "known": mapping(mapping(KNOWN)),
     "counts": mapping(mapping(mapping(_GROWTH))),
     "downs": mapping(mapping(mapping(whole(is_up=FLAG, count=_NUMBER)))),
-    "kept": mapping(mapping({"type": "object"})),
+    "kept": record({family.name: mapping(dict(family.reports().kept)) for family in FAMILIES}),
 }
 BY_FUNCTION = tuple(_PARTS)
 TOPIC = "memory"
-# `since` has when each present fault was first seen, and `told` which of them each holder has heard of.
-SCHEMA = record({**_PARTS, "acs": mapping(FLAG), "since": mapping(_NUMBER), "told": mapping(array(TEXT))})
+# `since` has when each present fault was first seen,
+# and `told` when each holder last had each that it has heard of.
+SCHEMA = record(
+    {**_PARTS, "acs": mapping(FLAG), "since": mapping(_NUMBER), "told": mapping(mapping(_NUMBER))}
+)
 _FORMAT = {"type": "integer", "enum": [FORMAT]}
 _MEMORY_FILE = whole(format=_FORMAT, boot=TEXT, memory=SCHEMA)
 _BASELINE_FILE = whole(format=_FORMAT, boot=TEXT, machine=array(TEXT), known=_PARTS["known"])
@@ -59,7 +63,7 @@ def load() -> Json:
 
 def _of_earlier_boot(known: Json) -> Json:
     return {
-        family: {key: {**was, "this_boot": False} for key, was in functions.items() if was["physical"]}
+        family: {key: {**was, "this_boot": False} for key, was in functions.items()}
         for family, functions in known.items()
     }
 

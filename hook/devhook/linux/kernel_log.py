@@ -10,7 +10,7 @@ from contextlib import suppress
 Line = tuple[int, float, re.Match[str]]
 _KEPT = 256
 # A process that writes to the log cannot give its line the kernel's facility, which is 0.
-_RECORD = re.compile(r"(?m)^[0-7],\d+,(\d{1,18})[^;\n]*;(.*)")
+_ENTRY = re.compile(r"(?m)^[0-7],\d+,(\d{1,18})[^;\n]*;(.*)")
 
 
 class KernelLog:
@@ -38,7 +38,7 @@ class KernelLog:
                 break
             if not chunks[-1]:
                 break
-        records = _RECORD.findall(b"".join(chunks).decode(errors="replace"))
+        records = _ENTRY.findall(b"".join(chunks).decode(errors="replace"))
         matches = [(int(stamp), match) for stamp, text in records if (match := self._pattern.match(text))]
         self.lines += [(stamp, stamp / 1e6 if now is None else now, match) for stamp, match in matches]
         return bool(matches)

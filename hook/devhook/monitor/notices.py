@@ -1,15 +1,17 @@
 """Who hears that a device has broken: the journal, and each running job that holds it."""
 
 import os
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import suppress
 
-from devhook.errors import REFUSE, WARN, Problem, printable, shorten
+from devhook.errors import REFUSE, WARN, Problem, explain, printable, shorten
 from devhook.families import family_named
 from devhook.health.condition import about_every_device
 from devhook.linux import process
 from devhook.model.checks import BROKEN_DEVICE, UNREADABLE, Finding
 from devhook.model.device import device_label
+from devhook.model.health import RECENT_SECONDS
 from devhook.model.holder import Holder
 from devhook.records.holders import current_holders
 from devhook.records.messages import count_seen, record_notice
@@ -18,20 +20,21 @@ from devhook.slurm import control
 from devhook.survey import Survey
 
 _MAX_LINES, _MAX_LINE = 8, 480
+_MESSENGER, _CONTROLLER_SECONDS = "messenger", 60
 # A function's key, or for what holds of every device of a family, one of its kinds.
 Faults = list[tuple[str, Problem]]
 
 
 def tell_holders(survey: Survey) -> None:
-    """Each holder hears once of each fault that its start did not tell it. The look's memory notes that."""
+    """Each holder hears of each fault that its start did not tell it, unless it had that one just before."""
     remembered, now = survey.look.memory, survey.look.now
     faults, before = _faults(survey), remembered.get("since", {})
     problems = {_name(problem): problem for _, problem in faults}
     since = remembered["since"] = {name: before.get(name, now) for name in problems}
     _log_changes([problems[name] for name in since if name not in before], before.keys() - since.keys())
 
-    devices, told = [judged.device for judged in survey.devices], dict[str, list[str]]()
-    present = {(device.kind, device.name, device.bdf) for device in devices}
+    devices, told = [judged.device for judged in survey.devices], dict[str, dict[str, float]]()
+    present = {(device.kind, device.key) for _, scan in survey.scans.values() for device in scan.devices}
     # Whether a device of a family that cannot be read has gone is not known.
     kinds = {kind for family in survey.look.found for kind in family_named(family).kinds}
     for holder in current_holders(lambda: devices, with_gone=True):
@@ -41,14 +44,16 @@ def tell_holders(survey: Survey) -> None:
             p for key, p in faults if key in keys and since[_name(p)] >= ticks / os.sysconf("SC_CLK_TCK") - 1
         ]
         explained = {key for key, _ in faults}
-        gone = (d for d in holder.devices if d[0] in kinds and d not in present and d[2] not in explained)
-        found += survey.judge(_gone(name, bdf) for _, name, bdf in gone)
-        heard = remembered.get("told", {}).get(who := f"{holder.uid} {holder.pid} {ticks}", [])
-        news = {_name(problem): problem for problem in found if _name(problem) not in heard}
-        if news:
-            _tell(holder, list(news.values()))
-        if heard or news:
-            told[who] = [*heard, *news]
+        gone = (d for d in holder.devices if (d[0], d[2] or d[1]) not in present and d[2] not in explained)
+        found += survey.judge(_gone(name, bdf) for kind, name, bdf in gone if kind in kinds)
+        heard = remembered.get("told", {}).get(who := f"{holder.uid} {holder.pid} {ticks}", {})
+        has = {_name(problem): problem for problem in found}
+        if news := [problem for name, problem in has.items() if name not in heard]:
+            _tell(holder, news)
+        # 0 stands for now, so that the memory does not change at every look.
+        ended = {name: when or now for name, when in heard.items() if not when or when > now - RECENT_SECONDS}
+        if ended or has:
+            told[who] = ended | dict.fromkeys(has, 0)
     remembered["told"] = told
 
 
@@ -104,5 +109,18 @@ def _tell(holder: Holder, problems: list[Problem]) -> None:
     # The agent makes an Event of it.
     record_notice(context, message, shown)
     if (job := holder.labels.get("slurm_job", "")).isdecimal():
-        with suppress(OSError):
-            control.tell_job(job, message)
+        threading.Thread(target=_tell_job, args=(job, message), name=_MESSENGER, daemon=True).start()
+
+
+def _tell_job(job: str, message: str) -> None:
+    try:
+        control.tell_job(job, message, _CONTROLLER_SECONDS)
+    except OSError as error:
+        journal.log("warning", printable(f"devhook: warning: cannot tell job {job}: {explain(error)}"), {})
+
+
+def await_messengers(seconds: float) -> None:
+    """A slow controller holds up no look. What has been started goes on after this process."""
+    deadline = time.monotonic() + seconds
+    for thread in (each for each in threading.enumerate() if each.name == _MESSENGER):
+        thread.join(max(deadline - time.monotonic(), 0))

@@ -16,7 +16,7 @@ from devhook.linux.files import list_directory, read_attribute
 from devhook.model import Json
 from devhook.model.caller import MONITOR
 from devhook.monitor.keeping import REQUESTS, publish, turn_to_write, without
-from devhook.monitor.notices import tell_holders
+from devhook.monitor.notices import await_messengers, tell_holders
 from devhook.policy import POLICY_PATH, Policy, usable_policy
 from devhook.report import journal
 from devhook.survey import Survey
@@ -26,7 +26,7 @@ _PULSE_SECONDS, _LOOK_SECONDS = 1, 10
 # Each waits at least this many times the CPU time that it took, up to a limit that keeps the record current.
 _THRIFT, _SLOWEST_PULSE_SECONDS = 400, 4
 _BURST_SECONDS = 0.2
-_RECORD = "write its record"
+_PUBLISHING = "write its record"
 _writing = threading.Lock()
 
 
@@ -43,14 +43,16 @@ def look_once(policy: Policy, families: tuple[str, ...] = ()) -> tuple[Survey, l
         )
         if not has_turn or (families and any(unseen)):
             return survey, None
-        return survey, list(_keep(survey, 0, requests).values())
+        failures = _keep(survey, 0, requests)
+    await_messengers(3)
+    return survey, list(failures.values())
 
 
 def _keep(survey: Survey, pid: int, requests: list[str]) -> dict[str, str]:
     """Saves a look, and tells running jobs. Returns what failed, by its aim. None holds up the rest."""
     look, failures = survey.look, {}
     steps: dict[str, Callable[[], object]] = {
-        _RECORD: lambda: publish(look, pid),
+        _PUBLISHING: lambda: publish(look, pid),
         "tell running jobs": lambda: tell_holders(survey),
         "save what it has seen": lambda: memory.save(look.memory),
         "save the baseline": lambda: memory.save_baseline(look.memory),
@@ -114,7 +116,7 @@ class _Monitor:
             host.memory, requests = _with_requests_met(host.memory)
             survey = Survey(Inventory(host), usable_policy(), MONITOR)
             host.memory, failures = survey.look.memory, _keep(survey, os.getpid(), requests)
-            self._is_published = _RECORD not in failures
+            self._is_published = _PUBLISHING not in failures
             self._files = [file for found in survey.look.found.values() for file in found.watched]
             listings = (each for _, scan in survey.scans.values() for each in scan.numbered.values() if each)
             self._directories = list(dict.fromkeys((*self._directories, *listings)))

@@ -63,8 +63,8 @@ def resume(mended: tuple[str, ...]) -> bool:
     return is_ours
 
 
-def tell_job(job: str, text: str) -> None:
-    _run("scontrol", "notify", job, text, time_limit=_NOTIFY_TIME_LIMIT)
+def tell_job(job: str, text: str, time_limit: float = _NOTIFY_TIME_LIMIT) -> None:
+    _run("scontrol", "notify", job, text, time_limit=time_limit)
 
 
 def nodes_of_job(job: str) -> str:

@@ -89,12 +89,15 @@ REPORTS = Reports(
     fields={"uuid": nullable(TEXT), "model": TEXT, "parent": TEXT},
     examine=examination.examine,
     read_vitals=vitals.read_vitals,
+    kept=vitals.KEPT,
     facts=vitals.facts,
     gauges=power.GAUGES,
     samples=power.samples,
     snapshot_env=_snapshot_env,
     topics={
-        "nvml": record({"error": TEXT, "gpus": array(record(_GPU | _CONDITION, *_GPU))}),
+        "nvml": record(
+            {"error": TEXT, "asked": array(TEXT), "gpus": array(record(_GPU | _CONDITION, *_GPU))}
+        ),
         "fabric_manager": record({"running": FLAG, "starting": FLAG}),
     },
     scrub=_scrub,

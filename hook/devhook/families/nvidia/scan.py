@@ -115,6 +115,10 @@ def _needs_nvml(gpus: Sequence[Gpu], keys: Sequence[Key], terms: Terms) -> bool:
     return any(gpu.instances for gpu in gpus) and any(map(is_nvml_key, [*unresolved, *(terms.deny - known)]))
 
 
+def speaks_of(answer: Json, bdf: str) -> bool:
+    return "gpus" in answer and bdf in answer.get("asked", (bdf,))
+
+
 def is_nvml_key(key: Key) -> bool:
     return isinstance(key, str) and (key.startswith(("gpu-", "mig-")) or key.replace(":", "", 1).isdecimal())
 
@@ -132,9 +136,14 @@ def _with_nvml(host: Host, terms: Terms, gpus: list[Gpu]) -> tuple[list[Gpu], Js
         limit = nvml.MONITORS_TIME_LIMIT if terms.purpose == MONITOR else nvml.TIME_LIMIT
         return nvml.ask(library, nvml.conditions(limit) if terms.surveying else nvml.identities, limit)
 
-    answer = host.ask("nvml", question)
+    # The monitor's answer can be older than a GPU.
+    answer = host.ask("nvml", lambda: {**question(), "asked": [gpu.bdf for gpu in gpus]})
     if "gpus" in answer:
-        return [identified(gpu, answer["gpus"]) for gpu in gpus], answer, bool(library)
+        return (
+            [identified(g, answer["gpus"]) if speaks_of(answer, g.bdf) else g for g in gpus],
+            answer,
+            bool(library),
+        )
     error = answer.get("error") or "there is no answer from NVML"
     cause = f"the driver has not initialised it, and {error}"
     # An NVML that is slow, or does not load, has said nothing about any GPU.

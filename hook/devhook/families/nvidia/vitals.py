@@ -6,9 +6,9 @@ from devhook.families.nvidia import GPU_FABRIC, NVML_FAILURE, NVML_VERDICT, WAKE
 from devhook.families.nvidia.fabric import registration
 from devhook.families.nvidia.gpus import gpu_of
 from devhook.families.nvidia.nodes import PROC, fields
-from devhook.families.nvidia.scan import host_of
-from devhook.families.nvidia.support import NVSWITCHES
+from devhook.families.nvidia.scan import host_of, speaks_of
 from devhook.families.nvidia.xids import FATAL, WORRYING, with_new_xids
+from devhook.formats.schema import COUNT, TEXT, record, whole
 from devhook.host import Host
 from devhook.model import Json
 from devhook.model.checks import BROKEN_DEVICE, DEGRADED, DEVICE_ERRORS, LINK_DEGRADED, UNREADABLE
@@ -39,10 +39,14 @@ _NVLINKS = Trait(
     "NVLinks", LINK_DEGRADED, "it has {value} active NVLinks", "nvidia-smi nvlink -s -i {bdf}", "{}"
 )
 _NVLINK_LIMITS = {"recovery": 1, "crc": 1000}
+_NUMBER = {"type": "number"}
+KEPT = record({"dead": whole(text=TEXT, remedy=TEXT), "xid": COUNT, "when": _NUMBER, "stamp": _NUMBER})
 
 
 def read_vitals(host: Host, scan: Scan, kept: Mapping[str, Json], now: float) -> Vitals:
     gpus = [d for d in scan.devices if d.kind == "gpu" and not d.unavailable and not d.by_name_only]
+    # A GPU that has been without its driver starts afresh.
+    kept = {key: own for key, own in kept.items() if key in ("", *(device.bdf for device in scan.devices))}
     if not gpus:
         return Vitals(kept=kept)
     nvml = host_of(scan).nvml
@@ -51,14 +55,17 @@ def read_vitals(host: Host, scan: Scan, kept: Mapping[str, Json], now: float) ->
     notes, traits, counts = list[Note](), dict[str, Traits](), dict[str, list[Count]]()
     for gpu in gpus:
         own, answer = after[gpu.bdf], answers.get(gpu.bdf, {})
-        # While NVML is silent, its last verdict stands.
-        if "gpus" in nvml:
-            _take_verdict(own, answer, now)
+        # While NVML is silent its last verdict stands, and so does a fatal Xid.
+        if speaks_of(nvml, gpu.bdf):
+            _take_verdict(own, answer)
+        may_lapse = "dead" not in own if answer else own.get("xid") not in FATAL
+        if may_lapse and own.get("when", 0) <= now - RECENT_SECONDS:
+            own.pop("xid", None)
         notes += _of_gpu(gpu.bdf, own, answer)
-        links = answer.get("nvlinks")
-        # In MIG mode its NVLinks are off, and a card may simply have no bridge.
-        if links is not None and not gpu_of(gpu).mig_mode and (links or host.entries(NVSWITCHES)):
-            traits[gpu.bdf] = {(_NVLINKS, ""): links}
+        # In MIG mode its NVLinks are off.
+        if (links := answer.get("nvlinks")) is not None and not gpu_of(gpu).mig_mode:
+            # A bridge joins two cards, so among a few the odd one may simply have none.
+            traits[gpu.bdf] = {(_NVLINKS if len(gpus) > 3 else _NVLINKS._replace(takes=""), ""): links}
         counts[gpu.bdf] = list(_nvlink_errors(gpu.bdf, answer))
     notes += registration(host, [gpu for gpu in gpus if not gpu_of(gpu).mig_mode], nvml)
     if nvml.get("error", "").startswith((NVML_VERDICT, NVML_FAILURE)):
@@ -71,14 +78,12 @@ def read_vitals(host: Host, scan: Scan, kept: Mapping[str, Json], now: float) ->
     return Vitals(notes, traits, counts, after)
 
 
-def _take_verdict(own: Json, answer: Json, now: float) -> None:
-    """An Xid lapses once NVML has called the GPU dead and then well, or well for long enough."""
-    verdict, was_dead = _verdict(answer), own.pop("dead", None)
-    if verdict:
-        own["dead"] = list(verdict)
-    elif was_dead or own.get("when", 0) <= now - RECENT_SECONDS:
-        own.pop("xid", None)
-        own.pop("when", None)
+def _take_verdict(own: Json, answer: Json) -> None:
+    was_dead = own.pop("dead", None)
+    if verdict := _verdict(answer):
+        own["dead"] = dict(zip(("text", "remedy"), verdict, strict=True))
+    elif was_dead:
+        own.pop("xid", None)  # It has been reset.
 
 
 def _verdict(answer: Json) -> tuple[str, str] | None:
@@ -98,7 +103,10 @@ def _of_gpu(bdf: str, own: Json, answer: Json) -> Iterator[Note]:
     logged = f"Xid {xid}: {(FATAL | WORRYING).get(xid, 'an error')}" if xid else ""
     if dead := own.get("dead"):
         yield Note(
-            bdf, BROKEN_DEVICE, dead[0] + (f" ({logged})" if xid else ""), dead[1].replace("{bdf}", bdf)
+            bdf,
+            BROKEN_DEVICE,
+            dead["text"] + (f" ({logged})" if xid else ""),
+            dead["remedy"].replace("{bdf}", bdf),
         )
         return
     if xid:

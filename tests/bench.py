@@ -10,6 +10,10 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
+import zlib
+from base64 import b64decode, b64encode
+from functools import partial
 from pathlib import Path
 
 from devhook.oci.notes import Note
@@ -19,6 +23,7 @@ from tests.cuda.jobs import Job, system_library
 from tests.support.busy_node import add_ended_jobs, add_histories
 from tests.support.machine import GUARD, PROGRAM, USER, SimulatedMachine
 from tests.support.oci import Bundle
+from tests.support.server import Node, server
 from tests.support.tools import REPO, TOOLS
 from tests.support.verbs import add_verbs
 
@@ -30,7 +35,7 @@ GPU_REQUEST = {
     "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
     "NVIDIA_REQUIRE_CUDA": "cuda>=13.2 brand=tesla,driver>=535,driver<536",
 }
-GPU_CASE = "4 GPUs and a policy"
+GPU_CASE = "4 GPUs, compat, policy"
 GPU_TOOLS = ("nvidia-driver", "cuda-compat", "el8")
 # These leave the job as it is without a policy, so that the difference is the cost of reading one.
 POLICY = """\
@@ -73,15 +78,16 @@ def verbs_bundle(machine):
     return bundle
 
 
-def cuda_bundle(machine):
-    """Its image has glibc, 900 more libraries, a loader's cache and CUDA's compat libraries."""
+def cuda_bundle(machine, with_compat=True):
+    """Its image has glibc, 900 more libraries and a loader's cache."""
     job = Job(machine)
     # The cache lists a library by its soname, which must have the same length as the original's.
     original = Path(system_library("libdl.so.2")).read_bytes()
     for name in (f"lib{number:03x}.so." for number in range(900)):
         job.write(f"/usr/lib/{name}", original.replace(b"libdl.so.2", name.encode()))
     job.ldconfig()
-    job.add_compat()
+    if with_compat:
+        job.add_compat()
     return job.bundle
 
 
@@ -105,6 +111,29 @@ def enroot_cases(machine, requests):
         if stock := with_stock_hook(case):
             cases[f"enroot, {name} (stock hook)"] = stock
     return cases
+
+
+def watched(machine, cases):
+    """The same cases with the monitor's record, as after a default install. The others find none."""
+    machine.run(
+        "sh",
+        "-c",
+        f"{PROGRAM} monitor --once && mv /run/devhook /srv/work/watched && mkdir /run/devhook",
+        check=True,
+    )
+    record = machine.path("/srv/work/watched/health.json")
+    # This process stands in for a monitor that idles, and `touch` for its pulse.
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"pid": os.getpid()}))
+    more = {
+        "binds": {"/run/devhook": "/srv/work/watched"},
+        "prepare": ["touch", "/srv/work/watched/health.json"],
+    }
+    os.chown(record, USER, USER)
+    return {
+        f"{name}, with a monitor": case | more
+        for name, case in cases.items()
+        if " of " in name and "stock" not in name
+    }
 
 
 def policy_cases(machine, cases, name):
@@ -182,6 +211,8 @@ def command_cases(machine, count):
         "cdi": ["cdi", "--output=/run/cdi"],
         "install": ["install", "enroot", "--dry-run"],
         "schema": ["schema", "policy"],
+        "compare --emit": ["compare", "--emit"],
+        "monitor --once": ["monitor", "--once"],
     }
     return {f"{name}, {count} adapters": {"argv": [PROGRAM, *argv]} for name, argv in commands.items()}
 
@@ -220,7 +251,9 @@ def slurm_cases(machine, case):
 
 def adapter_cases(machine):
     cases = enroot_cases(machine, {"nothing requested": "", "1 of 8": "3", "8 of 8": "all"})
-    cases |= policy_cases(machine, cases, "enroot, 8 of 8") | oci_adapter_cases(machine)
+    cases |= (
+        watched(machine, cases) | policy_cases(machine, cases, "enroot, 8 of 8") | oci_adapter_cases(machine)
+    )
     return cases | wrapper_cases(machine)
 
 
@@ -278,6 +311,7 @@ def time_adapters(rounds):
     for count, share in ((128, 4), (1280, 12)):
         machine = machine_for(host_with(count))
         cases = enroot_cases(machine, {f"1 of {count}": "3", f"{count} of {count}": "all"})
+        cases |= watched(machine, cases)
         measure(
             machine, {n: c for n, c in cases.items() if count < 1000 or "stock" not in n}, rounds // share + 1
         )
@@ -299,6 +333,13 @@ def time_gpus(rounds):
     if native == 1:
         machine = gpu_machine(2)
         measure(machine, oci_gpu_cases(machine), rounds)
+    for version in sorted({native, 2}):
+        machine = gpu_machine(version)
+        machine.path("/etc/devhook/policy.toml").unlink()
+        request = GPU_REQUEST | {"NVIDIA_REQUIRE_CUDA": "cuda>=12.2"}
+        measure(
+            machine, oci_cases(machine, "4 GPUs", request, partial(cuda_bundle, with_compat=False)), rounds
+        )
 
 
 def time_commands(rounds):
@@ -309,7 +350,55 @@ def time_commands(rounds):
     measure(machine, history_cases(machine), rounds // 30 + 1)
 
 
-PARTS = {"adapters": time_adapters, "engines": time_engines, "gpus": time_gpus, "commands": time_commands}
+def fleet_cases(machine):
+    """10,000 servers, all alike or each with its cards at addresses of its own, as in a cloud."""
+    line, cases = json.loads(machine.devhook("compare", "--emit").stdout), {}
+    profile = json.loads(zlib.decompress(b64decode(line["packed"])))
+    for name in ("alike", "each different"):
+        lines = []
+        for number in range(10_000):
+            if name != "alike":
+                profile["devices"]["rdma"]["address"][0] = f"{number:04x}:00:00.0"
+            packed = b64encode(zlib.compress(json.dumps(profile).encode())).decode()
+            lines.append(json.dumps(line | {"host": f"gpu{number:05}", "packed": packed}))
+        file = machine.write(f"/tmp/{name}", "\n".join(lines))
+        cases[f"compare, 10,000 nodes, {name}"] = {"argv": [PROGRAM, "compare", file]}
+    return cases
+
+
+def idle_monitor(machine, name, seconds):
+    """Its children's time counts too. A stand-in answers for NVML."""
+    monitor = machine.spawn(PROGRAM, "monitor")
+
+    def used():
+        fields = Path(f"/proc/{monitor.pid}/stat").read_text().rpartition(")")[2].split()
+        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+    time.sleep(5)
+    before = used()
+    time.sleep(seconds)
+    share, status = (used() - before) / seconds, Path(f"/proc/{monitor.pid}/status").read_text()
+    monitor.terminate()
+    peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    print(f"the monitor, idle, {name}: {share:.2%} of a core, {peak:.1f} MB at its peak")
+
+
+def time_monitor(rounds):
+    machine = Node(machine_for, server(8)).machine
+    idle_monitor(machine, "8 GPUs and 10 adapters", rounds)
+    measure(machine, fleet_cases(machine), 3)
+    machine = machine_for(host_with(1024))
+    idle_monitor(machine, "1,024 adapters", rounds)
+    machine.close()
+
+
+PARTS = {
+    "adapters": time_adapters,
+    "engines": time_engines,
+    "gpus": time_gpus,
+    "commands": time_commands,
+    "monitor": time_monitor,
+}
 
 
 def main():

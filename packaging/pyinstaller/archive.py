@@ -3,18 +3,33 @@
 import _imp
 import ast
 import marshal
+import re
+import string
+import sys
 from collections.abc import Mapping
 from pathlib import Path
+from unittest.mock import patch
 
 # PyInstaller's name for the source of a namespace package, which has none.
 NO_SOURCE = "-"
-LIGHT_TYPING = Path(__file__).with_name("light_typing.py")
-LIGHT_NAMES = {"Any", "BinaryIO", "Callable", "NamedTuple", "NoReturn", "TYPE_CHECKING", "Tuple", "TypeVar"}
+LIGHT = Path(__file__).with_name("light.py")
+_TYPING = {"Any", "BinaryIO", "Callable", "NamedTuple", "NoReturn", "TYPE_CHECKING", "Tuple", "TypeVar"}
+# By module: a cheaper one, and which names that has, if not all.
+_CHEAPER = {
+    "typing": (LIGHT.stem, _TYPING),
+    "functools": (LIGHT.stem, {"cache", "cached_property", "lru_cache", "partial"}),
+    "contextlib": (LIGHT.stem, {"suppress"}),
+    "collections.abc": ("_collections_abc", None),
+    "datetime": ("_datetime", None),
+}
+_LAZY = {"re": re, "string": string}
+# Those functions of `re` that a pattern has too, and how many arguments each takes before its flags.
+_METHODS = {"compile": 1, "findall": 2, "fullmatch": 2, "match": 2, "search": 2, "split": 2}
 
 
 def write_archive(path: str, sources: Mapping[str, str]) -> None:
     index, body = {}, bytearray()
-    for name, source in sorted({**sources, LIGHT_TYPING.stem: str(LIGHT_TYPING)}.items()):
+    for name, source in sorted({**sources, LIGHT.stem: str(LIGHT)}.items()):
         if not _imp.is_frozen(name):
             is_package = source == NO_SOURCE or Path(source).stem == "__init__"
             code = _compiled(name, b"" if source == NO_SOURCE else Path(source).read_bytes(), is_package)
@@ -27,9 +42,10 @@ def write_archive(path: str, sources: Mapping[str, str]) -> None:
 def _compiled(name: str, source: bytes, is_package: bool) -> bytes:
     file = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
     tree = ast.parse(source, file)
-    if name.startswith(("devhook.", "tomllib.")):
+    if name.startswith(("devhook.", "json.", "tomllib.")):
         _drop_function_annotations(tree)
-        _do_without_typing(tree)
+        _import_cheaply(tree)
+        tree = ast.fix_missing_locations(_Precompiler(tree).visit(tree))
     return marshal.dumps(compile(tree, file, "exec", dont_inherit=True, optimize=2))
 
 
@@ -42,18 +58,71 @@ def _drop_function_annotations(tree: ast.Module) -> None:
             node.annotation = None
 
 
-def _do_without_typing(tree: ast.Module) -> None:
-    """Leaves alone a module that needs more of `typing` than light_typing.py has."""
-    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "typing"]
-    if not LIGHT_NAMES.issuperset(alias.name for node in imports for alias in node.names):
-        return
-    for node in imports:
-        node.module = LIGHT_TYPING.stem
-        node.names.append(ast.alias("field", "_field"))
-    for record in ast.walk(tree):
-        if isinstance(record, ast.ClassDef) and list(map(ast.unparse, record.bases)) == ["NamedTuple"]:
-            _write_out(record)
-    ast.fix_missing_locations(tree)
+def _import_cheaply(tree: ast.Module) -> None:
+    """Leaves alone an import that needs more than the cheaper module has."""
+    for node in [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module in _CHEAPER]:
+        cheaper, names = _CHEAPER[original := str(node.module)]
+        if names is None or names.issuperset(alias.name for alias in node.names):
+            node.module = cheaper
+            if original == "typing":
+                node.names.append(ast.alias("field", "_field"))
+                for record in ast.walk(tree):
+                    if isinstance(record, ast.ClassDef) and list(map(ast.unparse, record.bases)) == [
+                        "NamedTuple"
+                    ]:
+                        _write_out(record)
+
+
+class _Precompiler(ast.NodeTransformer):
+    """Compiles each pattern that is a constant, so that `re` is loaded only for the others."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        imported = {ast.unparse(node) for node in tree.body if isinstance(node, ast.Import)}
+        self._lazy = {name: module for name, module in _LAZY.items() if f"import {name}" in imported}
+        self._constants: dict[str, object] = {"__builtins__": {}, **self._lazy}
+        for node in tree.body:
+            if isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])).isupper():
+                self._constants[name] = self._value(node.value)
+
+    def _value(self, node: ast.expr) -> str | bytes | int | None:
+        """Returns None for what is not known before it runs."""
+        parts = list(ast.walk(node))
+        names = (part.id for part in parts if isinstance(part, ast.Name))
+        if any(isinstance(part, ast.Call) for part in parts) or None in map(self._constants.get, names):
+            return None
+        value = eval(ast.unparse(node), self._constants)
+        return int(value) if isinstance(value, int) else value if isinstance(value, str | bytes) else None
+
+    def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
+        if (name := ast.unparse(node).removeprefix("import ")) not in self._lazy:
+            return [node]
+        return ast.parse(
+            f"from {LIGHT.stem} import Lazy, compiled as _compiled; {name} = Lazy({name!r})"
+        ).body
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        value = self._value(node) if ast.unparse(node.value) in self._lazy else None
+        return self.generic_visit(node) if value is None else ast.Constant(value)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        module, _, method = ast.unparse(node.func).partition(".")
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        is_plain = method == "compile" or (len(node.args), node.keywords) == (_METHODS.get(method), [])
+        if module == "re" and module in self._lazy and is_plain:
+            values = [self._value(each) for each in (arguments if method == "compile" else arguments[:1])]
+            if None not in values:
+                rest = "" if method == "compile" else f".{method}({ast.unparse(self.visit(arguments[1]))})"
+                return ast.parse(f"_compiled{_for_the_engine(values)!r}{rest}", mode="eval").body
+        return self.generic_visit(node)
+
+
+def _for_the_engine(arguments: list[str | bytes | int | None]) -> tuple[object, ...]:
+    """Returns what `re.compile` would hand to its engine, as constants."""
+    with patch("re._compiler._sre", wraps=sys.modules["_sre"]) as engine:
+        re.purge()
+        re.compile(*arguments)  # type: ignore[arg-type, type-var]
+    pattern, flags, code, groups, names, numbers = engine.compile.call_args.args
+    return pattern, int(flags), tuple(map(int, code)), groups, tuple(names.items()), numbers
 
 
 def _write_out(record: ast.ClassDef) -> None:

@@ -1,28 +1,23 @@
 """`doctor`."""
 
-import json
-import os
-import re
 from argparse import Namespace
-from collections.abc import Iterator
+from typing import Any
 
-from devhook.cli.options import open_host, open_policy
 from devhook.cli.printing import paint, print_json
-from devhook.errors import DONE, REFUSE, REFUSED, WARN, BadInput, Problem, printable, shorten
-from devhook.health.record import RECORD, STALE, WATCHED, read_record
-from devhook.inventory import Inventory
-from devhook.linux.process import has_systemd
-from devhook.model import Json
-from devhook.model.checks import POLICY, SET_UP_ADVICE, Finding
-from devhook.policy import Policy, dotted, usable_policy
-from devhook.survey import Survey, bad_policy
+from devhook.errors import DONE, REFUSED, BadInput, printable, shorten
+from devhook.linux.child import start_in_child
+from devhook.model.checks import Check, Finding
 
 _MAX_REASON = 200
-_LEVELS = {REFUSE: "error", WARN: "warning"}
 
 
 def run(options: Namespace) -> int:
-    rows = _examine(options)
+    # A snapshot holds no engine's configuration. Trying the hook's program takes as long as all the rest.
+    has_wiring = options.host is None and options.engine != ["none"]
+    wiring = start_in_child(lambda: _read_wiring(options.engine)) if has_wiring else lambda _: ([], [], "")
+    from devhook.cli.examination import examine
+
+    rows = examine(options, lambda: _wiring_findings(*wiring(None)))
     errors = [row for row in rows if row["level"] == "error"]
     if options.json:
         print_json({"healthy": not errors, "findings": rows})
@@ -39,82 +34,18 @@ def run(options: Namespace) -> int:
     return REFUSED if errors else DONE
 
 
-def _examine(options: Namespace) -> list[Json]:
-    host, policy = open_host(options), Policy({})
+def _read_wiring(engines: list[str] | None) -> tuple[list[str], list[list[Any]], str]:
+    """Returns plain data, and last what could not be read."""
+    from devhook.install.diagnosis import wiring_findings
+
     try:
-        policy = open_policy(options, host, usable_policy)
+        wired, findings = wiring_findings(engines)
     except BadInput as error:
-        policy.error = error
-    survey, values = Survey(Inventory(host), policy), dotted(policy.settings)
-    if policy.error:
-        rows = _rows(survey.judge([bad_policy(policy.error)]))
-    else:
-        rows = [_ok(POLICY, f"{policy.name} is valid" if policy.settings else "the defaults apply")]
-    rows += [
-        _ok(POLICY, f"{key} = {json.dumps(values[key])}, from {name}") for key, name in policy.origins.items()
-    ]
-    problems = survey.problems()
-    if all(problem.level != REFUSE for problem in problems):
-        rows.append(
-            _ok("devices", f"{sum(judged.in_service for judged in survey.devices)} found, with no faults")
-        )
-    known = {key for judged in survey.devices for key in judged.device.deny_keys}
-    advice = [
-        SET_UP_ADVICE.finding(POLICY, f"deny names {selector}, which is not here", "devhook list")
-        for selector in sorted(policy.deny - known)
-    ]
-    rows += _rows([*problems, *survey.judge([*advice, *_shifting_names(survey, policy)])])
-    if options.host is None and survey.devices:
-        rows += _about_monitor(survey)
-    # A snapshot holds no engine's configuration.
-    if options.host is None and options.engine != ["none"]:
-        from devhook.install.diagnosis import wiring_findings
-
-        wired, findings = wiring_findings(options.engine)
-        rows += [_ok(engine, "it calls the hook") for engine in wired] + _rows(survey.judge(findings))
-    return rows
+        return [], [], str(error)
+    return wired, [[[*finding.check], *finding[1:]] for finding in findings], ""
 
 
-def _about_monitor(survey: Survey) -> list[Json]:
-    standing = read_record(survey.host).get("standing")
-    if standing == WATCHED:
-        return [_ok("monitor", "it is running")]
-    # Without systemd, nothing was to turn it on.
-    if not (standing == STALE or (not standing and (os.path.exists(RECORD) or has_systemd()))):
-        return []
-    text = "it is not running, so a start learns of no fault that only a driver or root can see"
-    remedy = (
-        "devhook install; journalctl -u devhook-monitor" if has_systemd() else "run `devhook monitor` as root"
-    )
-    return _rows(survey.judge([SET_UP_ADVICE.finding("monitor", text, remedy)]))
-
-
-def _shifting_names(survey: Survey, policy: Policy) -> Iterator[Finding]:
-    """Drivers number their devices in the order in which they come up, which differs between boots."""
-    for device in (judged.device for judged in survey.devices):
-        is_counted = re.fullmatch(r"\w+_\d+", device.name) or any(n.name == device.name for n in device.nodes)
-        if (
-            is_counted
-            and device.bdf in device.keys
-            and policy.deny.intersection(device.deny_keys) == {device.name}
-        ):
-            text = f"deny names {device.name}, which can be another card after a boot or on another node"
-            yield SET_UP_ADVICE.finding(POLICY, text, f"deny it by its BDF, {device.bdf}, or by its netdev")
-
-
-def _ok(subject: str, text: str) -> Json:
-    return {"level": "ok", "subject": subject, "finding": text, "remedy": "", "check": None, "fault": None}
-
-
-def _rows(findings: list[Problem]) -> list[Json]:
-    return [
-        {
-            **_ok(f.subject, f.text),
-            "level": _LEVELS[f.level],
-            "remedy": f.remedy,
-            "check": f.check,
-            "fault": f.fault,
-        }
-        for f in findings
-        if f.level in _LEVELS
-    ]
+def _wiring_findings(wired: list[str], plain: list[list[Any]], error: str) -> tuple[list[str], list[Finding]]:
+    if error:
+        raise BadInput(error)
+    return wired, [Finding(Check(*check), *rest) for check, *rest in plain]

@@ -32,10 +32,13 @@ class Access:
     def open_root(self) -> Root:
         return Root(os.open(self.rootfs, os.O_PATH | os.O_DIRECTORY))
 
-    def change(self, work: Callable[[Root], T]) -> T:
-        """Run `work` in the container's mount namespace, with the right to mount there."""
+    def begin_change(self, work: Callable[[Root], T]) -> Callable[[], T]:
+        """Has `work` run in the container's mount namespace, with the right to mount there.
+
+        It is done once the function that this returns has given its result.
+        """
         os.umask(0)
-        return work(self.open_root())
+        return lambda: work(self.open_root())
 
     def probe(self, work: Callable[[Root], T], as_user: bool) -> T:
         """Run `work` in the container's cgroup, and if asked as its user."""

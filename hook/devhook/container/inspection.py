@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from devhook.container.access import Access
 from devhook.linux import syscalls
-from devhook.linux.rooted import Root
+from devhook.linux.rooted import Place, Root
 from devhook.model.device import Node, NodeView
 
 if TYPE_CHECKING:
@@ -29,19 +29,26 @@ def look_at(container: Access, nodes: Iterable[Node], as_user: bool) -> dict[str
         selinux = enforcer_for(container.process_label)
 
     def inside(root: Root) -> dict[str, tuple[int, int, int, int, int, bool, str]]:
-        return {path: (*_look(root, node, selinux),) for path, node in wanted.items()}
+        views, places = {}, root.find_each(wanted)
+        for number, (path, node) in enumerate(wanted.items()):
+            try:
+                place = next(places)
+            except PermissionError:
+                views[path], places = (
+                    (*NodeView(denial=errno.EACCES),),
+                    root.find_each(list(wanted)[number + 1 :]),
+                )
+            else:
+                views[path] = (*_look(place, node, selinux),)
+        return views
 
     return {path: NodeView(*seen) for path, seen in container.probe(inside, as_user).items()}
 
 
-def _look(root: Root, node: Node, selinux: "Enforcer | None") -> NodeView:
-    try:
-        place = root.find(node.path)
-    except PermissionError:
-        return NodeView(denial=errno.EACCES)
+def _look(place: Place | None, node: Node, selinux: "Enforcer | None") -> NodeView:
     if place is None:
         return NodeView()
-    with place:
+    try:
         found = os.fstat(place.fd)
         file = found.st_mode, found.st_rdev, found.st_uid, found.st_gid
         if not stat.S_ISCHR(found.st_mode):
@@ -50,6 +57,8 @@ def _look(root: Root, node: Node, selinux: "Enforcer | None") -> NodeView:
         if denial not in (0, errno.EACCES, errno.EPERM):
             raise OSError(denial, os.strerror(denial), node.path)
         on_nodev = bool(os.fstatvfs(place.fd).f_flag & os.ST_NODEV)
-        return NodeView(
-            *file, denial, on_nodev, selinux.denies(place.fd, node.access, node.mapped) if selinux else ""
-        )
+        label = selinux.denies(place.fd, node.access, node.mapped) if selinux else ""
+    except OSError as error:
+        place.name_in(error)
+        raise
+    return NodeView(*file, denial, on_nodev, label)

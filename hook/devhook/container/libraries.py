@@ -38,8 +38,9 @@ def rival_paths(root: Root, names: set[str], container: Access) -> Iterator[tupl
         if directory.isprintable() and len(directory) < 4096 and _is_searchable(root, directory):
             yield from ((os.path.join(directory, name), False) for name in sorted(names))
     # Whichever of its formats the cache has, its paths are C strings.
-    paths = (os.fsdecode(text) for text in read_cache(root).split(b"\0") if text[:1] == b"/")
-    yield from islice(((path, True) for path in paths if path.rpartition("/")[2] in names), _MAX_COPIES)
+    ends = tuple(os.fsencode(f"/{name}") for name in names)
+    paths = (text for text in read_cache(root).split(b"\0") if text.endswith(ends) and text[:1] == b"/")
+    yield from islice(((os.fsdecode(path), True) for path in paths), _MAX_COPIES)
 
 
 def _is_searchable(root: Root, directory: str) -> bool:

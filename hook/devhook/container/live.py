@@ -6,7 +6,7 @@ from devhook.checks.inside import Views, opens_for_root, others_nodes
 from devhook.container.access import Access
 from devhook.container.base import Container
 from devhook.container.inspection import look_at
-from devhook.container.mounts import apply_mounts
+from devhook.container.mounts import begin_mounts
 from devhook.errors import IMAGE, explain
 from devhook.families import FAMILIES
 from devhook.host import Host
@@ -32,8 +32,12 @@ class LiveContainer(Container):
     def apply(self, plan: Plan) -> Iterator[Finding]:
         if plan.caller.by_cdi:
             return
+        of_rules: list[Finding] = []
         try:
-            lacks = apply_mounts(plan.edits, self.access)
+            end_mounts = begin_mounts(plan.edits, self.access)
+            # Meanwhile, since another process may be making those.
+            of_rules = self._rules(plan)
+            lacks = end_mounts()
         except OSError as error:
             lacks = []
             text = f"cannot add its nodes and mounts: {explain(error)}"
@@ -42,10 +46,15 @@ class LiveContainer(Container):
             yield DRIVER_FILES.blaming(IMAGE).finding(
                 "the image", lack, "correct the image or the volume at that path"
             )
+        yield from of_rules
+
+    def _rules(self, plan: Plan) -> list[Finding]:
         try:
-            yield from self._add_rules(plan)
+            return list(self._add_rules(plan))
         except OSError as error:
-            yield SET_UP.finding(CONTAINER, f"cannot add its device rules: {explain(error)}", _OTHER_ROUTES)
+            return [
+                SET_UP.finding(CONTAINER, f"cannot add its device rules: {explain(error)}", _OTHER_ROUTES)
+            ]
 
     def _add_rules(self, plan: Plan) -> Iterator[Finding]:
         given = self.spec.given

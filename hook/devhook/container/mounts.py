@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 
 from devhook.container.access import Access
@@ -20,19 +21,27 @@ from devhook.model.device import Node
 from devhook.model.grant import Edits
 
 
-def apply_mounts(edits: Edits, container: Access) -> list[str]:
-    """Returns what went wrong with files that the container can start without."""
+def begin_mounts(edits: Edits, container: Access) -> Callable[[], list[str]]:
+    """Returns what ends them, and gives the trouble with files that the container can start without."""
     if edits.files:
         # Now, for nothing may be imported from inside the container's namespace.
         from devhook.container.files import add_files
 
     def inside(root: Root) -> list[str]:
         _add_nodes(root, [node for _, node in edits.nodes], container)
-        for directory, keep in edits.covers.items():
-            _cover(root, directory, keep, container.mount_label)
+        emptied = [
+            path for path, keep in edits.covers.items() if not keep and path.startswith("/sys/devices/")
+        ]
+        is_done = set(root.empty_quickly("/sys/devices", emptied, container.mount_label))
+        for place in filter(None, root.find_each(path for path in edits.covers if path not in is_done)):
+            try:
+                _cover(root, place, edits.covers[place.path], container.mount_label)
+            except OSError as error:
+                place.name_in(error)
+                raise
         return add_files(root, edits.files, container) if edits.files else []
 
-    return container.change(inside) if edits.nodes or edits.covers or edits.files else []
+    return container.begin_change(inside) if edits.nodes or edits.covers or edits.files else list
 
 
 def _add_nodes(root: Root, nodes: list[Node], container: Access) -> None:
@@ -98,27 +107,24 @@ def _add_node(directory: int, node: Node, can_mknod: bool) -> None:
         raise OSError(error.errno, error.strerror, node.path) from None
 
 
-def _cover(root: Root, directory: str, keep: set[str], label: str) -> None:
+def _cover(root: Root, place: Place, keep: set[str], label: str) -> None:
     """Replace a directory with a tmpfs that holds only the entries to keep."""
-    place = root.find(directory)
-    if place is None:
+    directory = place.path
+    entries = set(os.listdir(fd_path(place.fd)) if keep else ())
+    if keep and entries <= keep:
         return
-    with place:
-        entries = set(os.listdir(fd_path(place.fd)) if keep else ())
-        if keep and entries <= keep:
-            return
-        kept = sorted(entries & keep)
-        # Mounts that the user asks for come later under enroot, and may need a mount point in /dev.
-        read_only = directory.startswith("/sys/")
-        root.cover(place, label, read_only and not kept)
-        if kept:
-            with root.open(directory) as cover:
-                for name in kept:
-                    # The place makes an error name the entry. Later steps judge a device that has left.
-                    with Place(place.fd, f"{directory}/{name}"), suppress(FileNotFoundError):
-                        _carry_over(place.fd, cover.fd, name)
-                if read_only:
-                    make_read_only(cover.fd)
+    kept = sorted(entries & keep)
+    # Mounts that the user asks for come later under enroot, and may need a mount point in /dev.
+    read_only = directory.startswith("/sys/")
+    root.cover(place, label, read_only and not kept)
+    if kept:
+        with root.open(directory) as cover:
+            for name in kept:
+                # The place makes an error name the entry. Later steps judge a device that has left.
+                with Place(place.fd, f"{directory}/{name}"), suppress(FileNotFoundError):
+                    _carry_over(place.fd, cover.fd, name)
+            if read_only:
+                make_read_only(cover.fd)
 
 
 def _carry_over(source: int, cover: int, name: str) -> None:

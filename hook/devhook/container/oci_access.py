@@ -9,7 +9,7 @@ from devhook.container.access import Access
 from devhook.errors import BadInput, explain
 from devhook.linux import process, syscalls
 from devhook.linux.cgroup import Cgroup
-from devhook.linux.child import run_in_child
+from devhook.linux.child import run_in_child, start_in_child
 from devhook.linux.rooted import Root
 from devhook.model.users import User
 
@@ -60,7 +60,7 @@ class OciAccess(Access):
             ) from None
         super().check(source)
 
-    def change(self, work: Callable[[Root], T]) -> T:
+    def begin_change(self, work: Callable[[Root], T]) -> Callable[[], T]:
         def inside() -> T:
             root = self.open_root()
             process.enter(self.pid, "user", "mnt")
@@ -69,7 +69,8 @@ class OciAccess(Access):
             os.umask(0)
             return work(root)
 
-        return run_in_child(inside)
+        result = start_in_child(inside)
+        return lambda: result(None)
 
     def probe(self, work: Callable[[Root], T], as_user: bool) -> T:
         def inside() -> T:

@@ -1,12 +1,13 @@
 """What the devices' condition means for one container."""
 
 import errno
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from devhook.errors import shorten
 from devhook.families import family_named
-from devhook.health.record import STALE, WATCHED, note_from
+from devhook.formats.schema import fits
+from devhook.health.record import KNOWN, STALE, WATCHED, note_from
 from devhook.host import Host, pci
 from devhook.model import Json
 from devhook.model.caller import NOBODY
@@ -40,9 +41,10 @@ class Condition:
         of_all = about_every_device(grant.family, notes)
         return *_merged(found), *of_all, *self._of_missing(grant, held)
 
-    def known(self, family: str) -> Json:
-        known: Json = self._families.get(family, {}).get("known", {})
-        return known
+    def known(self, family: str, keys: Callable[[set[str]], Iterable[str]] = iter) -> Json:
+        """Returns what is remembered of each function, or of those that `keys` picks."""
+        known = self._families.get(family, {}).get("known", {})
+        return {key: known[key] for key in keys(set(known)) if fits(known[key], KNOWN)}
 
     def _notes(self, grant: Grant, held: Sequence[Device]) -> list[Note]:
         said = self._families.get(grant.family, {})
@@ -52,7 +54,8 @@ class Condition:
         from devhook.health.likeness import Likeness
 
         likeness = Likeness(self.host, family_named(grant.family), grant.terms, grant.scan)
-        return notes + likeness.notes(held, self.known(grant.family))
+        owners = {likeness.owners.get(device.key) for device in held}
+        return notes + likeness.notes(held, self.known(grant.family, lambda keys: keys & owners))
 
     def _as_it_stands(self, note: Note) -> Note:
         """A doubt refuses no start, and nor does what may have been mended since."""
@@ -76,9 +79,8 @@ class Condition:
 
     def missing(self, family: str, terms: Terms, scan: Scan) -> Iterator[tuple[Json, Finding]]:
         """Yields what is remembered of each function that is no longer on the bus, and its finding."""
-        known = self.known(family)
-        for bdf in sorted(known.keys() - {device.bdf for device in scan.devices if device.path}):
-            was = known[bdf]
+        listed = {device.bdf for device in scan.devices if device.path}
+        for bdf, was in self.known(family, lambda keys: sorted(keys - listed)).items():
             with suppress(OSError):
                 if (
                     was["physical"]

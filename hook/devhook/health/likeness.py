@@ -5,6 +5,7 @@ It reads only what any user can, and quickly, so that a start can do it where no
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from devhook.families.interface import Family
 from devhook.host import Host, pci
@@ -52,7 +53,7 @@ class Likeness:
         self._runs = {device.key: place // _RUN for place, device in enumerate(self._order)}
         self._groups: dict[str, list[Device]] = {}
         self._traits: dict[str, Traits] = {}
-        self._agree: dict[str, bool] = {}
+        self._usual: dict[str, Traits] = {}
         self.models: dict[str, str] = {}
 
     def _owner(self, device: Device) -> str:
@@ -109,6 +110,7 @@ class Likeness:
     def _judge(self, device: Device, best: Mapping[str, float]) -> Iterator[Note]:
         """Yields one note at most for each port, one for the PCIe link, and one for each other trait."""
         own, group, told = self.traits(device), self.siblings(device), set[str]()
+        is_usual = self._is_usual(own, group)
         if note := next(self._poor_links(device), None):
             yield note
             own = {
@@ -116,10 +118,7 @@ class Likeness:
                 for part, value in own.items()
                 if part[0] not in (_LANES, _LANES_IN_SLOT, RESTING_LANES)
             }
-        first = group[0].key
-        if first not in self._agree:
-            self._agree[first] = all(self.traits(other) == self.traits(group[0]) for other in group)
-        for (trait, port), value in own.items() if best or not self._agree[first] else ():
+        for (trait, port), value in own.items() if best or not is_usual else ():
             before = best.get(past_name(trait, port), 0)
             if port and port in told:
                 continue
@@ -127,9 +126,18 @@ class Likeness:
                 forget = f"; if that is meant: devhook monitor --forget {device.key}"
                 yield _note(device, trait, port, value, "before", before, forget)
                 told.add(port)
-            elif trait.takes and not self._agree[first] and (odd := self._oddity(trait, port, value, group)):
+            elif trait.takes and not is_usual and (odd := self._oddity(trait, port, value, group)):
                 yield _note(device, trait, port, odd[0], "its siblings", odd[1])
                 told.add(port)
+
+    def _is_usual(self, own: Traits, group: list[Device]) -> bool:
+        """Says whether most of the group are just like it, and reads no more of them than that takes."""
+        if self._usual.get(group[0].key) != own:
+            alike = (other for other in group if self.traits(other) == own)
+            if next(islice(alike, len(group) // 2, None), None) is None:
+                return False
+            self._usual[group[0].key] = own
+        return True
 
     def _oddity(
         self, trait: Trait, port: str, value: float | str | frozenset[str], group: list[Device]

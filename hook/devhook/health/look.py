@@ -1,7 +1,6 @@
 """The one look at the devices' condition, which the monitor and every command that judges a host take."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from devhook.families import family_named
@@ -48,10 +47,7 @@ class Look(Condition):
         }
         self.found = {name: self._look_at(family_named(name), *pair) for name, pair in self._scans.items()}
         self._add_redirections()
-
-    def known(self, family: str) -> Json:
-        known: Json = self.memory["known"].get(family, {}) if family in self.found else {}
-        return known
+        self._families = {name: {"known": self.memory["known"][name]} for name in self.found}
 
     def notes(self, family: str) -> list[Note]:
         found = self.found.get(family)
@@ -104,6 +100,7 @@ class Look(Condition):
         # A guest's devices come and go.
         functions = likeness.functions if family.role != GUEST_DEVICE else {}
         known = {key: was for key, was in before.items() if was["physical"]}
+        missing = [bdf for bdf in known if bdf not in functions and not pci.is_listed(self.host, bdf)]
         catalogs = {
             v: family.steps().catalog(scan, Selection(v, "all"), Peers({}, {})) for v in family.variables
         }
@@ -113,8 +110,10 @@ class Look(Condition):
             model, was = likeness.models.get(key, ""), before.get(key)
             if (device.bdf and not model) or (was and device.faults):
                 continue  # It is leaving, or cannot be read.
-            if was is None and device.bdf:
-                self._forget_predecessor(known, model)
+            # A new card like a missing one is that one at another address, or its replacement.
+            if was is None and (gone := next((bdf for bdf in missing if known[bdf]["model"] == model), None)):
+                missing.remove(gone)
+                del known[gone]
             best = dict(was["best"]) if was and was["model"] == model else {}
             for (trait, port), value in likeness.traits(device).items():
                 if isinstance(value, int | float):
@@ -137,13 +136,6 @@ class Look(Condition):
                 device.key, {**names, "variables": [], "physical": False, "this_boot": True, "best": {}}
             )
         return known
-
-    def _forget_predecessor(self, known: Json, model: str) -> None:
-        """A new card like a missing one is that one at another address, or its replacement."""
-        with suppress(OSError):
-            alike = (bdf for bdf, was in known.items() if was["model"] == model and was["physical"])
-            if missing := next((bdf for bdf in alike if not pci.is_listed(self.host, bdf)), None):
-                del known[missing]
 
     def _growth(self, key: str, counts: list[Count], before: Json) -> tuple[Json, list[Note]]:
         after, notes = {}, []

@@ -35,9 +35,10 @@ KNOWN = whole(
 _NOTE = whole(
     key=TEXT, check=TEXT, effect=one_of(BROKEN, DEGRADED, UNKNOWN), text=TEXT, remedy=TEXT, peers=array(TEXT)
 )
-# `shown` has what a start could find by itself, and `hidden` the rest.
+# `shown` has what a start could find by itself, and `hidden` the rest. What is `known` of each function is
+# judged only as it is used, since a large host has much of it.
 _FAMILIES = mapping(
-    whole(shown=array(_NOTE), hidden=array(_NOTE), by_name_only=array(TEXT), known=mapping(KNOWN))
+    whole(shown=array(_NOTE), hidden=array(_NOTE), by_name_only=array(TEXT), known={"type": "object"})
 )
 _RECORD = whole(format={"type": "integer", "enum": [FORMAT]}, boot=TEXT, pid=COUNT, families=_FAMILIES)
 # As a snapshot has it.
@@ -77,7 +78,7 @@ def _standing(pid: int, age: float) -> str:
 def informed(terms: Terms, scan: Scan, said: Json) -> tuple[Terms, Scan]:
     """Adds what the record has of a family: its devices' names, and those that only root can tell apart."""
     if any(selection.excluded for selection in terms.selections):
-        names = (key for was in said.get("known", {}).values() for key in was["keys"])
+        names = (key for was in said.get("known", {}).values() if fits(was, KNOWN) for key in was["keys"])
         terms = terms._replace(remembered=frozenset(names))
     if marked := said.get("by_name_only"):
         devices = (d._replace(by_name_only=True) if d.bdf in marked else d for d in scan.devices)

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from devhook.linux import syscalls
@@ -66,7 +66,12 @@ class Host:
             raise
 
     def realpath(self, path: str) -> str:
-        return os.path.realpath(path, strict=True)
+        # The kernel's own walk, which is several times as quick as Python's.
+        fd = os.open(path, os.O_PATH)
+        try:
+            return os.readlink(f"/proc/self/fd/{fd}")
+        finally:
+            os.close(fd)
 
     def stat(self, path: str) -> Stat | None:
         try:
@@ -108,8 +113,9 @@ class Host:
         """Returns the kernel's lines that start so, or none where only root may read them."""
         from devhook.linux.kernel_log import KernelLog
 
-        with closing(KernelLog(pattern)) as log:
-            return list(log.lines)
+        log = KernelLog(pattern)
+        log.close()
+        return list(log.lines)
 
     def ask(self, topic: str, question: Callable[[], Json]) -> Json:
         """For what no file says. A snapshot keeps the answer under the topic's name."""
@@ -118,7 +124,7 @@ class Host:
     def follow(self, path: str) -> str:
         """Where a link in a real directory points."""
         target = self.readlink(path)
-        return target and os.path.normpath(os.path.join(path.rpartition("/")[0], target))
+        return target and os.path.normpath(target if target[0] == "/" else f"{path}/../{target}")
 
     def link_name(self, path: str) -> str:
         return self.readlink(path).rpartition("/")[2]

@@ -74,7 +74,8 @@ def owner(path: str) -> tuple[str, str]:
     """The BDF and directory of the innermost PCI function on a sysfs path."""
     while path:
         above, _, name = path.rpartition("/")
-        if ":" in name and normal_bdf(name):
+        # The kernel's own names need no closer look.
+        if name[-2:-1] == "." and name[-5:-4] == name[-8:-7] == ":":
             return name, path
         path = above
     return "", ""

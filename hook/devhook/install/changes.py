@@ -5,13 +5,12 @@ import os
 import stat
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from devhook.formats.documents import load_json
 from devhook.formats.schema import COUNT, TEXT, array, mapping, nullable, record
 from devhook.install.guards import DEFAULT_PREFIX, SCRIPTS, points_at_package
-from devhook.linux.files import write_atomically
+from devhook.linux.files import parents, read_bytes, write_atomically
 from devhook.model import Json
 
 LEDGER = "/etc/devhook/installed.json"
@@ -48,9 +47,7 @@ def content_of(path: str) -> Content | None:
     if os.path.islink(path):
         return Content(os.readlink(path), link=True)
     with suppress(FileNotFoundError):
-        return Content(
-            Path(path).read_bytes().decode(errors="surrogateescape"), stat.S_IMODE(os.stat(path).st_mode)
-        )
+        return Content(read_bytes(path).decode(errors="surrogateescape"), stat.S_IMODE(os.stat(path).st_mode))
     return None
 
 
@@ -150,7 +147,7 @@ class Ledger:
             *([LEDGER] if self.files else []),
         ]:
             self.directories += [
-                str(p) for p in Path(path).parents if not p.exists() and str(p) not in self.directories
+                p for p in reversed(parents(path)) if not os.path.exists(p) and p not in self.directories
             ]
         text = json.dumps({"format": 1, "files": self.files, "directories": self.directories}, indent=2)
         ledger: Changes = {LEDGER: Content(text + "\n", _PRIVATE) if self.files else None}
@@ -182,10 +179,10 @@ def _put(path: str, content: Content | None) -> None:
     if content is None:
         os.unlink(path)
         return
-    for directory in reversed(Path(path).parents):
-        if not directory.exists():
-            directory.mkdir()
-            directory.chmod(0o755)
+    for directory in parents(path):
+        if not os.path.exists(directory):
+            os.mkdir(directory)
+            os.chmod(directory, 0o755)
     if content.link:
         temporary = f"{path}.{os.getpid()}.tmp"
         os.symlink(content.text, temporary)

@@ -10,12 +10,11 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from urllib.parse import quote
 
 from devhook.errors import BadInput
 from devhook.install import containerd_config
 from devhook.install.changes import Content, Ledger, content_of
-from devhook.install.guards import script_path, wrapper_command
+from devhook.install.guards import in_file_name, script_path, wrapper_command
 from devhook.linux.files import exists, read_attribute
 
 _SCRIPT = re.compile(r"/libexec/devhook/containerd-[^/]+$")
@@ -42,7 +41,7 @@ def wanted_files(prefix: str | None, ledger: Ledger) -> dict[str, Content]:
         if _SCRIPT.search(binary):
             files[binary] = _script(_runtime_of(binary), to_wrapper)
             continue
-        script = script_path(prefix, f"containerd-{quote(name, safe='')}")
+        script = script_path(prefix, f"containerd-{in_file_name(name)}")
         files[script] = _script(binary, to_wrapper)
         edits.setdefault(containerd_config.file_for(name, config), {})[name] = script
     for path, wanted in edits.items():

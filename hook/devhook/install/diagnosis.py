@@ -5,7 +5,6 @@ import shlex
 import stat
 import subprocess
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from devhook.errors import BadInput
@@ -16,7 +15,7 @@ from devhook.install.changes import LEDGER, is_ledger_open
 from devhook.install.engines import OCI_ENGINES, enroot_hooks, is_installed
 from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, command_of, is_current
 from devhook.install.stock_hooks import RIVAL, is_active_hook
-from devhook.linux.files import read_attribute
+from devhook.linux.files import parents, read_attribute
 from devhook.linux.process import is_host_root
 from devhook.model.checks import SET_UP, SET_UP_ADVICE, Finding
 from devhook.policy import POLICY_PATH, policy_files
@@ -134,7 +133,7 @@ def is_policy_closed() -> bool:
 
 def closed_directory(path: str) -> str:
     """The first on the way to a path that users cannot enter, or ""."""
-    existing = (str(each) for each in reversed(Path(path).parents) if each.is_dir())
+    existing = filter(os.path.isdir, parents(path))
     return next((each for each in existing if not os.stat(each).st_mode & stat.S_IXOTH), "")
 
 

@@ -5,10 +5,10 @@ import os
 import re
 import shlex
 import sys
-from pathlib import Path
 
 from devhook.families import node_prefixes, variables
 from devhook.linux.child import own_command
+from devhook.linux.files import read_bytes
 
 HOOK_JSON, OCI_GUARD, ENROOT_HOOK = "zz-devhook.json", "oci-hook", "99-devhook.sh"
 _PACKAGED_PROGRAM, _PACKAGED_GUARD = "/usr/lib/devhook/devhook", "/usr/libexec/devhook/oci-hook"
@@ -19,6 +19,12 @@ DEFAULT_PREFIX, SCRIPTS = "/usr/local", "/libexec/devhook/"
 
 def script_path(prefix: str | None, name: str) -> str:
     return os.path.abspath(f"{prefix or DEFAULT_PREFIX}{SCRIPTS}{name}")
+
+
+def in_file_name(name: str) -> str:
+    from urllib.parse import quote
+
+    return quote(name, safe="")
 
 
 def wrapper_command() -> list[str]:
@@ -32,7 +38,7 @@ def points_at_package(text: str) -> bool:
 
 
 def shipped(name: str) -> str:
-    return Path(__file__).with_name(name).read_text()
+    return read_bytes(os.path.join(os.path.dirname(__file__), name)).decode()
 
 
 def for_registry(script: str) -> str:

@@ -11,11 +11,10 @@ import shutil
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
-from urllib.parse import quote
 
 from devhook.install.changes import Content, Ledger
 from devhook.install.engines import OCI_ENGINES
-from devhook.install.guards import script_path, shipped, wrapper_command
+from devhook.install.guards import in_file_name, script_path, shipped, wrapper_command
 from devhook.oci import notes
 from devhook.oci.caller import VM_RUNTIMES
 from devhook.records.holders import current_holders
@@ -39,7 +38,7 @@ def wanted_files(prefix: str | None) -> dict[str, Content]:
         lines += ["[engine]", f"runtime = {json.dumps(name)}"]
     lines.append("[engine.runtimes]")
     for name, paths in runtimes.items():
-        script = script_path(prefix, f"podman-{quote(name, safe='')}")
+        script = script_path(prefix, f"podman-{in_file_name(name)}")
         # With the script there, podman no longer falls back on runc if crun is removed, so the script does.
         falls_back = name in _DEFAULTS and not default
         files[script] = _script(

@@ -72,7 +72,7 @@ def _is_same(listed: bytes, path: bytes) -> bool:
 
 
 # Every search passes the same few entries.
-@lru_cache
+@lru_cache(128)
 def _order(name: bytes) -> list[tuple[bool, int]]:
     """glibc compares runs of digits as numbers, and puts them after any other character."""
     return [

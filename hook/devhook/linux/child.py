@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 SYSTEM_DIRECTORIES = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _SIGKILL = 9
-# Killed, but perhaps stuck in a driver, where even SIGKILL waits.
+# Not waited for: about to end, or killed but perhaps stuck in a driver, where even SIGKILL waits.
 _abandoned: set[int] = set()
 
 
@@ -24,6 +24,13 @@ def run_in_child(
     work: Callable[[], T], time_limit: float | None = None, fork: Callable[[], int] = os.fork
 ) -> T:
     """Return what `work` returns in a forked child, which must be plain data. Failures raise OSError."""
+    return start_in_child(work, fork, awaits_end=True)(time_limit)
+
+
+def start_in_child(
+    work: Callable[[], T], fork: Callable[[], int] = os.fork, awaits_end: bool = False
+) -> Callable[[float | None], T]:
+    """Returns the function that waits for its result. A process takes a while longer to end."""
     reader, writer = os.pipe()
     pid = fork()
     if pid == 0:
@@ -32,14 +39,19 @@ def run_in_child(
                 pipe.write(_outcome(work))
         finally:
             os._exit(0)
-    output, _ = _collect(pid, reader, writer, time_limit)
-    if not output:
-        raise OSError(errno.ECHILD, "the helper process died")
-    value: T
-    value, failure = marshal.loads(output)
-    if failure:
-        raise OSError(*failure)
-    return value
+    os.close(writer)
+
+    def result(time_limit: float | None) -> T:
+        output, _ = _collect(pid, reader, time_limit, awaits_end)
+        if not output:
+            raise OSError(errno.ECHILD, "the helper process died")
+        value: T
+        value, failure = marshal.loads(output)
+        if failure:
+            raise OSError(*failure)
+        return value
+
+    return result
 
 
 def _outcome(work: Callable[[], object]) -> bytes:
@@ -61,14 +73,16 @@ def run_program(argv: list[str], time_limit: float, env: dict[str, str] | None =
     ]
     env = env or {"PATH": ":".join(SYSTEM_DIRECTORIES)}
     pid = os.posix_spawn(argv[0], argv, env, file_actions=streams, setpgroup=0)
-    output, status = _collect(pid, reader, writer, time_limit)
+    os.close(writer)
+    output, status = _collect(pid, reader, time_limit)
     return status, output.decode(errors="replace").strip()
 
 
-def _collect(pid: int, reader: int, writer: int, time_limit: float | None) -> tuple[bytes, int]:
-    os.close(writer)
-    has_stuck_child()
+def _collect(pid: int, reader: int, time_limit: float | None, awaits_end: bool = True) -> tuple[bytes, int]:
     try:
+        if time_limit is None and not awaits_end:
+            _abandoned.add(pid)
+            return drain(reader), 0
         if time_limit is None:
             return drain(reader), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         deadline = time.monotonic() + time_limit
@@ -80,6 +94,7 @@ def _collect(pid: int, reader: int, writer: int, time_limit: float | None) -> tu
         raise OSError(errno.ETIMEDOUT, f"no answer within {time_limit:g} s") from None
     finally:
         os.close(reader)
+        has_stuck_child()
 
 
 def has_stuck_child() -> bool:

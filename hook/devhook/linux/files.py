@@ -8,6 +8,7 @@ from devhook.linux.permissions import take_permissions
 from devhook.linux.temporaries import create_held, sweep
 
 MAX_DOCUMENT = 16 << 20
+_PAGE, _SHORT = 4096, 256
 _NAMES_ENCODING = sys.getfilesystemencoding()
 # Only these mean that something is not there. The last is for a process that ends while it is read.
 ABSENT = (FileNotFoundError, NotADirectoryError, ProcessLookupError)
@@ -36,10 +37,21 @@ def drain(fd: int, limit: int = MAX_DOCUMENT) -> bytes:
 def read_attribute(path: str) -> str:
     """A sysfs or procfs file's text, which is empty if the file is absent."""
     try:
-        # As a directory's names are read, since such a file can hold one.
-        return read_bytes(path).decode(_NAMES_ENCODING, "surrogateescape").strip()
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            data = os.read(fd, _PAGE)
+            # sysfs gives all of a short file at once, and a start reads thousands.
+            if data and (len(data) > _SHORT or not path.startswith("/sys/")):
+                data += drain(fd)
+        finally:
+            os.close(fd)
     except ABSENT:
         return ""
+    except OSError as error:
+        error.filename = path
+        raise
+    # As a directory's names are read, since such a file can hold one.
+    return data.decode(_NAMES_ENCODING, "surrogateescape").strip()
 
 
 def list_directory(path: str) -> list[str]:
@@ -127,3 +139,9 @@ def _sync_directory(path: str) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def parents(path: str) -> list[str]:
+    """Returns the directories on the way to an absolute path, from the top."""
+    above = os.path.dirname(path)
+    return [] if above == path else [*parents(above), above]

@@ -19,6 +19,8 @@ class KernelLog:
     def __init__(self, pattern: str) -> None:
         self._pattern, self.lines = re.compile(pattern), deque[Line](maxlen=_KEPT)
         self.fd: int | None = None
+        # A real log never ends, and so can be waited on.
+        self.has_ended = False
         with suppress(OSError):
             self.fd = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
         self._read(None)
@@ -37,6 +39,7 @@ class KernelLog:
             except OSError:
                 break
             if not chunks[-1]:
+                self.has_ended = True
                 break
         records = _ENTRY.findall(b"".join(chunks).decode(errors="replace"))
         matches = [(int(stamp), match) for stamp, text in records if (match := self._pattern.match(text))]

@@ -3,12 +3,14 @@
 import errno
 import os
 import stat
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from devhook.linux import syscalls
 from devhook.linux.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REMOUNT
 
-_MAX_LINKS = 40
+_MAX_LINKS, _MANY = 40, 4
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _DIRECTORY = os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY
 
 
@@ -29,14 +31,19 @@ class Place:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self.back_to(1)
-        if isinstance(error, OSError) and str(error.filename).startswith("/proc/self/fd/"):
+        if isinstance(error, OSError):
+            self.name_in(error)
+
+    def name_in(self, error: OSError) -> None:
+        if str(error.filename).startswith("/proc/self/fd/"):
             error.filename = self.path
-        elif isinstance(error, OSError) and not str(error.filename).startswith("/"):
+        elif not str(error.filename).startswith("/"):
             error.filename = f"{self.path} ({error.filename})" if error.filename else self.path
 
     def back_to(self, depth: int) -> None:
-        while len(self.trail) > max(depth, 1):
-            os.close(self.trail.pop())
+        trail = self.trail
+        while len(trail) > depth and len(trail) > 1:
+            os.close(trail.pop())
 
 
 class Root:
@@ -49,7 +56,7 @@ class Root:
         """Resolve as the container would. Missing directories are made only on the mount of `create_on`."""
         place = Place(self.fd, path)
         try:
-            _walk(self, place, create_on)
+            _walk(self, place, create_on, path.split("/"))
         except OSError as error:
             place.back_to(1)
             raise OSError(error.errno, error.strerror, path) from None
@@ -59,9 +66,38 @@ class Root:
         try:
             return self.open(path, create_on)
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            if error.errno in _NOT_THERE:
                 return None
             raise
+
+    def find_each(self, paths: Iterable[str]) -> Iterator[Place | None]:
+        """Is `find` for one path after another, each of which holds only until the next is asked for.
+
+        It walks only once to the directories that they have in common.
+        """
+        place, plain = Place(self.fd, ""), list[str]()
+        try:
+            for path in paths:
+                names, shared = path.split("/")[1:], 0
+                while shared < len(plain) and plain[shared] == names[shared] and shared < len(names) - 1:
+                    shared += 1
+                place.path = path
+                place.back_to(shared + 1)
+                try:
+                    is_plain = (
+                        not _walk(self, place, None, names[shared:]) and len(place.trail) == len(names) + 1
+                    )
+                except OSError as error:
+                    if error.errno not in _NOT_THERE:
+                        raise OSError(error.errno, error.strerror, path) from None
+                    plain = []
+                    yield None
+                else:
+                    # Not its last, on which something may now be mounted.
+                    plain = names[:-1] if is_plain else []
+                    yield place
+        finally:
+            place.back_to(1)
 
     def stat(self, path: str) -> os.stat_result | None:
         if place := self.find(path):
@@ -105,9 +141,34 @@ class Root:
         if read_only:
             self._empty = open_entry(place.trail[-2], place.name)
 
+    def empty_quickly(self, top: str, paths: Sequence[str], label: str) -> Iterator[str]:
+        """Covers those directories below `top` that no link or mount is on the way to, and yields them.
 
-def _walk(root: Root, place: Place, create_on: int | None) -> None:
-    pending, links = place.path.split("/")[::-1], 0
+        A large host has hundreds to hide. Before Linux 5.6 this covers none.
+        """
+        if len(paths) < _MANY or not (place := self.find(top)):
+            return
+        with place:
+            self.isolate(place)
+            for path in paths:
+                if (fd := syscalls.open_plainly(place.fd, path[len(top) + 1 :], _DIRECTORY)) < 0:
+                    continue
+                try:
+                    if self._empty is None:
+                        with self.open(path) as first:
+                            self.cover(first, label, read_only=True)
+                    else:
+                        syscalls.mount(fd_path(self._empty), fd_path(fd), flags=MS_BIND)
+                except OSError as error:
+                    raise OSError(error.errno, error.strerror, path) from None
+                finally:
+                    os.close(fd)
+                yield path
+
+
+def _walk(root: Root, place: Place, create_on: int | None, names: list[str]) -> int:
+    """Returns how many links it has followed."""
+    pending, links = names[::-1], 0
     while pending:
         name = pending.pop()
         if name == "..":
@@ -118,6 +179,7 @@ def _walk(root: Root, place: Place, create_on: int | None) -> None:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
             place.back_to(1 if target.startswith("/") else len(place.trail) - 1)
             pending += target.split("/")[::-1]
+    return links
 
 
 def _step(root: Root, place: Place, name: str, create_on: int | None) -> str:

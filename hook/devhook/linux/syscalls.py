@@ -2,20 +2,25 @@
 
 import ctypes
 import os
+import struct
+import sys
 
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
 MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 1 << 5, 1 << 12, 1 << 14, 1 << 18, 1 << 19
 CLONE_NEWNS = 0x20000
 CAP_DAC_OVERRIDE, CAP_IPC_LOCK = 1, 14
 
+_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 _AT_FDCWD = -100
+# No crossing of mounts, no symbolic links, and only beneath.
+_RESOLVE_PLAINLY = 0x01 | 0x04 | 0x08
 _AF_UNIX, _SOCK_DGRAM, _MSG_DONTWAIT = 1, 2, 0x40
 # Changed attributes, moved from, moved to, created, deleted.
 _IN_ENTRY_CHANGE = 0x4 | 0x40 | 0x80 | 0x100 | 0x200
 _IN_CLOSE_WRITE = 0x8
 _CLONE_INTO_CGROUP, _SIGCHLD = 1 << 33, 17
 _CAPABILITY_VERSION_3 = 0x20080522
-_PIDFD_OPEN, _CLONE3, _PIDFD_GETFD = 434, 435, 438  # On every architecture.
+_PIDFD_OPEN, _CLONE3, _OPENAT2, _PIDFD_GETFD = 434, 435, 437, 438  # On every architecture.
 # glibc has had a function for it only since 2.27.
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360, "s390x": 350}
 
@@ -30,8 +35,16 @@ def checked(result: int, subject: str) -> int:
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    names = os.fsencode(source) or None, os.fsencode(target), kind.encode() or None
-    checked(libc.mount(*names, ctypes.c_ulong(flags), options.encode() or None), "mount")
+    names = source.encode(*_NAMES) or None, target.encode(*_NAMES), kind.encode() or None
+    if libc.mount(*names, ctypes.c_ulong(flags), options.encode() or None):
+        checked(-1, "mount")
+
+
+def open_plainly(directory: int, path: str, flags: int) -> int:
+    """Opens what is below a directory by way of no link and no other mount, or returns -1."""
+    how = struct.pack("=QQQ", flags | os.O_CLOEXEC, 0, _RESOLVE_PLAINLY)
+    fd: int = libc.syscall(_OPENAT2, directory, path.encode(*_NAMES), how, ctypes.c_size_t(len(how)))
+    return fd
 
 
 def setns(fd: int) -> None:
@@ -44,7 +57,7 @@ def unshare(flags: int) -> None:
 
 def access(path: str, mode: int, dir_fd: int = _AT_FDCWD) -> int:
     """The errno that os.access throws away, or 0."""
-    return 0 if libc.faccessat(dir_fd, os.fsencode(path), mode, 0) == 0 else ctypes.get_errno()
+    return 0 if libc.faccessat(dir_fd, path.encode(*_NAMES), mode, 0) == 0 else ctypes.get_errno()
 
 
 def set_file_ids(uid: int, gid: int) -> None:

@@ -87,7 +87,7 @@ class WatchedHost(Host):
 
     def descriptors(self) -> list[int]:
         """Returns those that become readable when the kernel logs something."""
-        return [log.fd for log in self._logs.values() if log.fd is not None]
+        return [log.fd for log in self._logs.values() if log.fd is not None and not log.has_ended]
 
     def has_news(self) -> bool:
         """Says whether the kernel has logged a line that was asked for, or an answer has changed."""

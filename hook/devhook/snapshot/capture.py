@@ -26,6 +26,8 @@ from devhook.snapshot import DENIALS, FORMAT, StillHost
 from devhook.survey import Survey
 
 T = TypeVar("T")
+# The commonest files, which identify nothing.
+_PLAIN = ("/dev", "/ibdev", "/state", "/rate", "/link_layer", "/vendor", "/device", "/class", "/numa_node")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 # udev can name a device after its MAC address or GUID: enx..., ibx..., rocex...
 _ADDRESS_IN_NAME = re.compile(r"x(?<=[a-z]x)([0-9a-f]{12,40})")
@@ -55,10 +57,13 @@ class Recorder(StillHost):
 
     def read(self, path: str) -> str:
         text = self._noting_error(self.host.read, path)
-        for reports in self.reports:
+        for reports in self.reports if text and not path.endswith(_PLAIN) else ():
             text = reports.scrub(self.host, path, text)
         if text:
-            self.snapshot["files"][self.realpath(path)] = text + "\n"
+            directory, _, name = path.rpartition("/")
+            # In sysfs no attribute is a link, and asking that of each would take a tenth of the time.
+            real = f"{self.realpath(directory)}/{name}" if path.startswith("/sys/") else self.realpath(path)
+            self.snapshot["files"][real] = text + "\n"
         return text
 
     def entries(self, path: str) -> list[str]:

@@ -1,7 +1,7 @@
 """GPU metrics, and each container's estimated share of a GPU's power, which NVML measures only as a whole."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from devhook.families.nvidia.gpus import gpu_of
 from devhook.families.nvidia.scan import host_of
@@ -10,8 +10,6 @@ from devhook.model import Json
 from devhook.model.caller import METRICS
 from devhook.model.grant import Observation
 from devhook.model.holder import Holder
-
-Owner = TypeVar("Owner", bound=Hashable)
 
 GAUGES = {
     "gpu_power_watts": "The whole GPU's power, as NVML measures it.",
@@ -24,13 +22,13 @@ GAUGES = {
 }
 
 
-class Split(NamedTuple, Generic[Owner]):
+class Split(NamedTuple):
     idle: float
-    shares: dict[Owner, float]
+    shares: dict[Holder, float]
     unattributed: float
 
 
-def split_power(watts: float, idle: float, use: Mapping[Owner, float], others_use: float) -> Split[Owner]:
+def split_power(watts: float, idle: float, use: Mapping[Holder, float], others_use: float) -> Split:
     """Share what is above idle by utilisation. The parts add up to `watts`."""
     idle = min(idle, watts)
     total = sum(use.values()) + others_use

@@ -7,7 +7,7 @@ from devhook.families.catalog import Catalog
 from devhook.families.covers import cover_directory
 from devhook.families.interface import whole_devices
 from devhook.families.rdma import MELLANOX_VARIABLE, NODES, RDMA
-from devhook.families.rdma.adapter import SELF_ADDRESSING_DRIVERS, adapter_of, host_of
+from devhook.families.rdma.adapter import CLASS, MAD, SELF_ADDRESSING_DRIVERS, VERBS, adapter_of, host_of
 from devhook.model.checks import PARTIAL, SET_UP
 from devhook.model.device import Device
 from devhook.model.grant import Covers, Edits, Grant, Peers, Scan, Terms
@@ -93,10 +93,12 @@ def _sysfs_covers(adapters: Sequence[Device], shown: set[Device]) -> Covers:
         is_shown = device in shown
         for entry in adapter_of(device).entries:
             directory, _, name = entry.rpartition("/")
-            for listing in (directory, f"/sys/class/{directory.rpartition('/')[2]}"):
-                names = keep.setdefault(listing, set() if listing == directory else {"abi_version"})
-                if is_shown:
-                    names.add(name)
-                else:
-                    covered.add(listing)
-    return {directory: keep[directory] for directory in sorted(covered)}
+            listing = f"/sys/class/{directory.rpartition('/')[2]}"
+            if is_shown:
+                keep.setdefault(directory, set()).add(name)
+                keep.setdefault(listing, set()).add(name)
+            else:
+                covered.update((directory, listing))
+    for listing in (CLASS, VERBS, MAD):
+        keep.setdefault(listing, set()).add("abi_version")
+    return {directory: keep.get(directory) or set() for directory in sorted(covered)}

@@ -18,6 +18,7 @@ from devhook.model.checks import Finding, in_flux
 from devhook.model.device import Device
 from devhook.model.grant import ACCELERATOR, ADAPTER, Scan, Terms
 from devhook.model.network import Link, Network, Port
+from devhook.model.selection import normal_bdf
 
 NVLINK_MARK = "SMDL=SW_MNG"
 _NUMBERED = {f"{NODES}/uverbs": VERBS, f"{NODES}/umad": MAD, f"{NODES}/issm": MAD}
@@ -48,7 +49,8 @@ def read(host: Host, terms: Terms) -> Scan:
     has_others = is_given_any or terms.caller.pinned or ADAPTER in terms.caller.per_task or not may_give
     named = None if takes_any or has_others else {key for each in terms.selections for key in each.keys}
 
-    devices = read_adapters(host, mad, inside, named)
+    by_place = not terms.deny and all(isinstance(key, int) or normal_bdf(key) for key in named or ())
+    devices = read_adapters(host, mad, inside, named, by_place and named is not None)
     idle = read_idle(host, devices) if takes_any or wants_idle(terms, devices) else []
     if takes_any:
         devices = _with_nvlink_marked(host, devices)

@@ -44,9 +44,11 @@ class _Draft:
         self.parts: dict[str, str] = {}
         self.netdevs: list[str] = []
         self.doubt = ""
+
+    def read_netdevs(self, host: Host) -> None:
         try:
             if self.bdf:
-                self.netdevs = host.entries(f"{parent}/net")
+                self.netdevs = host.entries(f"{self.parent}/net")
             else:
                 self.netdevs = host.read(f"{self.entries[0]}/parent").split()
         except OSError as error:
@@ -73,40 +75,65 @@ class _Draft:
 
 
 def read_adapters(
-    host: Host, mad: list[str], view: Container[str] | None, only: Collection[Key] | None
+    host: Host, mad: list[str], view: Container[str] | None, only: Collection[Key] | None, by_place: bool
 ) -> list[Device]:
     """`view` names those in the container's network namespace, where that differs from ours.
 
-    With `only`, an adapter that none of those keys could mean is left without its nodes.
+    With `only`, an adapter that none of those keys could mean is left without its nodes, and `by_place`,
+    which says that no name matters, without its netdevs too.
     """
     drafts = {name: _visible(host, name) for name in host.entries(CLASS)}
     visible = set(drafts)
-    for directory, entries in ((VERBS, host.entries(VERBS)), (MAD, mad)):
-        nameless = [e for e in entries if e != "abi_version" and not _add_entry(host, drafts, directory, e)]
-        for entry in nameless:
-            _add_nameless_entry(host, drafts, directory, entry)
-    _merge_sub_devices(drafts)
-    ordered = sorted(drafts.values(), key=_Draft.order)
-    counted = [draft for draft in ordered if draft.verbs]
+    _add_entries(host, drafts, VERBS, host.entries(VERBS))
+    counted = sorted((draft for draft in drafts.values() if draft.verbs), key=_Draft.order)
     # The variable's indices have always been those of a glob over /sys/bus/pci/drivers/mlx?_core.
     mellanox = sorted(
         (d for d in counted if d.driver in MELLANOX_DRIVERS), key=lambda d: (d.scalable, d.driver)
     )
     indices, mellanox_indices = ({d.name: n for n, d in enumerate(group)} for group in (counted, mellanox))
-    keys = {d.name: {*d.keys, indices.get(d.name), mellanox_indices.get(d.name)} for d in ordered}
-    if only is not None and set(only).difference(*keys.values()):
-        only = None  # The refusal will list those that the job could have.
+    for draft in () if by_place else counted:
+        draft.read_netdevs(host)
+    keys = {d.name: {*d.keys, indices[d.name], mellanox_indices.get(d.name)} for d in counted}
+    # If a key means none, the refusal will list those that the job could have.
+    is_settled = only is not None and not set(only).difference(*keys.values())
+    meant = {name for name in keys if not keys[name].isdisjoint(only or ())} if is_settled else None
+    _add_entries(host, drafts, MAD, mad if meant is None else _beside(host, drafts, meant, mad))
+    _merge_sub_devices(drafts)
+    ordered = counted if len(counted) == len(drafts) else sorted(drafts.values(), key=_Draft.order)
     devices = []
     for draft in ordered:
         elsewhere = draft.name not in (visible if view is None else view)
         if elsewhere and draft.name not in visible and _should_be_visible(host, draft):
             elsewhere = False
             draft.faults.append(in_flux(draft.label, f"{CLASS} does not list it"))
-        nodes = _read_nodes(host, draft) if only is None or not keys[draft.name].isdisjoint(only) else ()
+        is_meant = meant is None or draft.name in meant
+        if is_meant and (by_place or not draft.verbs):
+            draft.read_netdevs(host)
+        nodes = _read_nodes(host, draft) if is_meant else ()
         devices.append(
             _device(draft, nodes, indices.get(draft.name), mellanox_indices.get(draft.name), elsewhere)
         )
     return devices
+
+
+def _add_entries(host: Host, drafts: dict[str, _Draft], directory: str, entries: list[str]) -> None:
+    nameless = [e for e in entries if e != "abi_version" and not _add_entry(host, drafts, directory, e)]
+    for entry in nameless:
+        _add_nameless_entry(host, drafts, directory, entry)
+
+
+def _beside(host: Host, drafts: dict[str, _Draft], meant: set[str], mad: list[str]) -> list[str]:
+    """Returns the umad and issm entries that may be those adapters'. The others' are hidden all together."""
+    parents = {drafts[name].parent for name in meant}
+    try:
+        near = {entry for parent in parents for entry in host.entries(f"{parent}/infiniband_mad")}
+    except OSError:
+        return mad
+    if not near:
+        return mad  # Where they are is not known.
+    for draft in (draft for draft in drafts.values() if draft.parent not in parents):
+        draft.entries.append(f"{draft.parent}/infiniband_mad/")
+    return [entry for entry in mad if entry in near]
 
 
 def _should_be_visible(host: Host, draft: _Draft) -> bool:

@@ -35,7 +35,7 @@ def read_traits(host: Host, device: Device) -> Traits:
         if own[PORT_UP, port.number] and port.link_layer == "InfiniBand":
             traits[_KEYS, port.number] = _partition_keys(host, place)
         elif own[PORT_UP, port.number] and port.link_layer == "Ethernet":
-            traits[_GIDS, port.number] = _kinds_of_gid(host, place, adapter.netdevs)
+            traits[_GIDS, port.number] = _kinds_of_gid(host, place, adapter.parent)
     if firmware := host.read(f"{entry}/fw_ver"):
         traits[FIRMWARE, ""] = firmware
     return traits
@@ -53,7 +53,7 @@ def _partition_keys(host: Host, port: str) -> frozenset[str]:
     return frozenset(keys)
 
 
-def _kinds_of_gid(host: Host, port: str, netdevs: tuple[str, ...]) -> frozenset[str]:
+def _kinds_of_gid(host: Host, port: str, parent: str) -> frozenset[str]:
     """Leaves out those of containers' own netdevs, which come and go."""
     kinds = set[str]()
     for index in range(_MAX_GIDS):
@@ -64,7 +64,8 @@ def _kinds_of_gid(host: Host, port: str, netdevs: tuple[str, ...]) -> frozenset[
             if not gid or (is_empty and any("IPv4" in kind for kind in kinds)):
                 break
             netdev = "" if is_empty else host.read(f"{port}/gid_attrs/ndevs/{index}")
-            if not is_empty and (netdev in ("", *netdevs) or host.readlink(f"/sys/class/net/{netdev}")):
+            places = (f"{directory}/net/{netdev}" for directory in ("/sys/class", parent))
+            if not is_empty and (not netdev or any(map(host.stat, places))):
                 kinds.add(_kind_of(gid, host.read(f"{port}/gid_attrs/types/{index}")))
     return frozenset(kinds)
 

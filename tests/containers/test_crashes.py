@@ -26,7 +26,7 @@ main()
         ("flow", "make_plan", FIFTH, "enforce = false\nshow_warnings = false"),
         ("flow", "make_plan", {}, ""),
     ],
-    ids=["refuses", "in a child", "only reports", "asks for nothing"],
+    ids=["refuses", "inside it", "only reports", "asks for nothing"],
 )
 def test_planted_exception_fails_the_test(runtime, module, function, env, policy):
     machine = SimulatedMachine(six_adapters())

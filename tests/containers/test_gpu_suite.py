@@ -65,7 +65,7 @@ def test_it_skips_with_a_reason_where_there_is_no_gpu(simulate):
 
 
 def test_steps_pass_with_stand_ins_and_leave_the_host_alone(machine):
-    steps = ("nvidia-smi", "kernel", "ptx-jit", "non-root", "refusal", "power")
+    steps = ("nvidia-smi", "kernel", "ptx-jit", "non-root", "refusal", "health", "power")
     before = machine.state(), machine.run("find", "/run").stdout
     done = suite(machine, *steps)
 

@@ -78,8 +78,9 @@ def test_only_the_holder_is_told_and_only_once(node, start_monitor, label):
     until(lambda: said(node) == (False, ""))
 
     assert sum(fault.said in text for text in notices(node, own)) == 1 and notices(node, other) == []
-    logged = node.machine.syslog.take()
-    assert f"held by {own}" in logged and "no longer so" in logged
+    logged = []
+    until(lambda: logged.append(node.machine.syslog.take()) or "no longer so" in str(logged))
+    assert f"held by {own}" in str(logged)
     assert "was warned while it ran" in node.machine.devhook("why", own).stdout
 
 

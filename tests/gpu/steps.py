@@ -2,7 +2,7 @@
 
 from .outcomes import require
 from .power import power
-from .rig import python
+from .rig import devhook, python
 
 NOBODY = 65534
 ABSENT_GPU = "GPU-00000000-0000-0000-0000-000000000000"
@@ -39,6 +39,16 @@ def refusal(rig):
     return "a container that also asks for an absent GPU does not start, and is told why"
 
 
+def health(rig):
+    """A GPU that runs kernels is healthy, so any finding here is a false one."""
+    devices = [each for each in devhook("list")["devices"] if each.get("uuid") == rig.gpu]
+    findings = [finding["problem"] for each in devices for finding in (*each["faults"], *each["warnings"])]
+    require(devices and not findings, f"the monitor's look should find nothing\n{findings}")
+    answer = devhook("snapshot")["nvml"]
+    require(answer.get("gpus"), f"NVML should answer\n{answer}")
+    return f"no finding, and NVML tells {', '.join(sorted(answer['gpus'][0]))}"
+
+
 def torch_compile(rig):
     return rig.output(python("pytorch", "compile"), rig.gpu, seconds=TORCH_SECONDS)
 
@@ -53,6 +63,7 @@ STEPS = {
     "ptx-jit": ptx_jit,
     "non-root": non_root,
     "refusal": refusal,
+    "health": health,
     "power": power,
     "torch-compile": torch_compile,
     "nccl": nccl,

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from devhook.inventory import Inventory
 from devhook.policy import Policy
-from devhook.samples import amd_slingshot
+from devhook.samples import VGPU_UUIDS, amd_slingshot, vgpu
 from devhook.snapshot import SnapshotHost
 from devhook.survey import Survey
 from tests.support.hosts import EMPTY_GID, entry, set_port, unplug
@@ -245,3 +245,14 @@ def test_answer_that_is_older_than_a_gpu_says_nothing_of_it():
     for asked, count in (([gpu["bdf"] for gpu in others], 0), ([GPU], 1)):
         host = SnapshotHost(snapshot | {"nvml": {"gpus": others, "asked": asked}})
         assert len(Survey(Inventory(host), Policy({})).problems()) == count
+
+
+def test_idle_gpu_that_is_kept_for_a_guest_draws_nothing():
+    host = with_links(vgpu())
+    host.write(
+        host.functions["0000:05:00.0"].rpartition("/")[0], max_link_width=16, max_link_speed="32.0 GT/s"
+    )
+
+    for lanes, count in ((16, 0), (4, 1)):
+        set_link(host, host.functions["0000:05:00.0"], lanes=lanes, speed=2.5 if lanes == 16 else 32)
+        assert sum("PCIe" in warning for warning in told(host, vfio=VGPU_UUIDS[0])) == count

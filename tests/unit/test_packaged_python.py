@@ -1,7 +1,11 @@
 """The bundle's Python is built for glibc 2.17, and so has less in it than the one that runs the tests."""
 
+import importlib
+import marshal
 import re
+import runpy
 import subprocess
+from pathlib import Path
 
 from tests.support.tools import REPO, need_tool
 
@@ -22,3 +26,22 @@ def test_it_has_every_system_call_that_the_source_names():
 
     assert "os.fork" in names
     assert subprocess.run(argv, capture_output=True, text=True, check=True).stdout == ""
+
+
+REWRITTEN = ("json.scanner", "json.decoder", "tomllib._re", "devhook.slurm.gres", "devhook.formats.hostlist")
+
+
+def test_patterns_that_the_build_compiles_are_those_that_re_would(monkeypatch):
+    monkeypatch.syspath_prepend(REPO / "packaging/pyinstaller")
+    compiled, count = runpy.run_path(REPO / "packaging/pyinstaller/archive.py")["_compiled"], 0
+    for name in REWRITTEN:
+        usual = importlib.import_module(name)
+        rewritten = {"__name__": name, "__package__": usual.__package__}
+        exec(marshal.loads(compiled(name, Path(usual.__file__).read_bytes(), False)), rewritten)
+
+        patterns = {key: value for key, value in vars(usual).items() if isinstance(value, re.Pattern)}
+        assert {key: rewritten[key] for key in patterns} == patterns
+        assert all(rewritten[key].groupindex == value.groupindex for key, value in patterns.items())
+        assert rewritten["re"] is not re and rewritten["re"].escape is re.escape
+        count += len(patterns)
+    assert count >= 8

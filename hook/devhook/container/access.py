@@ -32,13 +32,10 @@ class Access:
     def open_root(self) -> Root:
         return Root(os.open(self.rootfs, os.O_PATH | os.O_DIRECTORY))
 
-    def begin_change(self, work: Callable[[Root], T]) -> Callable[[], T]:
-        """Has `work` run in the container's mount namespace, with the right to mount there.
-
-        It is done once the function that this returns has given its result.
-        """
+    def change(self, work: Callable[[Root], T]) -> T:
+        """Run `work` in the container's mount namespace, with the right to mount there."""
         os.umask(0)
-        return lambda: work(self.open_root())
+        return work(self.open_root())
 
     def probe(self, work: Callable[[Root], T], as_user: bool) -> T:
         """Run `work` in the container's cgroup, and if asked as its user."""

@@ -6,7 +6,7 @@ from devhook.checks.inside import Views, opens_for_root, others_nodes
 from devhook.container.access import Access
 from devhook.container.base import Container
 from devhook.container.inspection import look_at
-from devhook.container.mounts import begin_mounts
+from devhook.container.mounts import apply_mounts
 from devhook.errors import IMAGE, explain
 from devhook.families import FAMILIES
 from devhook.host import Host
@@ -32,12 +32,8 @@ class LiveContainer(Container):
     def apply(self, plan: Plan) -> Iterator[Finding]:
         if plan.caller.by_cdi:
             return
-        of_rules: list[Finding] = []
         try:
-            end_mounts = begin_mounts(plan.edits, self.access)
-            # Meanwhile, since another process may be making those.
-            of_rules = self._rules(plan)
-            lacks = end_mounts()
+            lacks = apply_mounts(plan.edits, self.access)
         except OSError as error:
             lacks = []
             text = f"cannot add its nodes and mounts: {explain(error)}"
@@ -46,15 +42,10 @@ class LiveContainer(Container):
             yield DRIVER_FILES.blaming(IMAGE).finding(
                 "the image", lack, "correct the image or the volume at that path"
             )
-        yield from of_rules
-
-    def _rules(self, plan: Plan) -> list[Finding]:
         try:
-            return list(self._add_rules(plan))
+            yield from self._add_rules(plan)
         except OSError as error:
-            return [
-                SET_UP.finding(CONTAINER, f"cannot add its device rules: {explain(error)}", _OTHER_ROUTES)
-            ]
+            yield SET_UP.finding(CONTAINER, f"cannot add its device rules: {explain(error)}", _OTHER_ROUTES)
 
     def _add_rules(self, plan: Plan) -> Iterator[Finding]:
         given = self.spec.given

@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-from collections.abc import Callable
 from contextlib import suppress
 
 from devhook.container.access import Access
@@ -21,8 +20,8 @@ from devhook.model.device import Node
 from devhook.model.grant import Edits
 
 
-def begin_mounts(edits: Edits, container: Access) -> Callable[[], list[str]]:
-    """Returns what ends them, and gives the trouble with files that the container can start without."""
+def apply_mounts(edits: Edits, container: Access) -> list[str]:
+    """Returns what went wrong with files that the container can start without."""
     if edits.files:
         # Now, for nothing may be imported from inside the container's namespace.
         from devhook.container.files import add_files
@@ -41,7 +40,7 @@ def begin_mounts(edits: Edits, container: Access) -> Callable[[], list[str]]:
                 raise
         return add_files(root, edits.files, container) if edits.files else []
 
-    return container.begin_change(inside) if edits.nodes or edits.covers or edits.files else list
+    return container.change(inside) if edits.nodes or edits.covers or edits.files else []
 
 
 def _add_nodes(root: Root, nodes: list[Node], container: Access) -> None:

@@ -9,7 +9,7 @@ from devhook.container.access import Access
 from devhook.errors import BadInput, explain
 from devhook.linux import process, syscalls
 from devhook.linux.cgroup import Cgroup
-from devhook.linux.child import run_in_child, start_in_child
+from devhook.linux.child import run_in_child
 from devhook.linux.rooted import Root
 from devhook.model.users import User
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class OciAccess(Access):
-    """A container that an OCI runtime holds ready, entered by short-lived children."""
+    """A container that an OCI runtime holds ready."""
 
     def __init__(self, name: str, pid: int, rootfs: str, user: User) -> None:
         super().__init__(name, pid, rootfs)
@@ -60,7 +60,12 @@ class OciAccess(Access):
             ) from None
         super().check(source)
 
-    def begin_change(self, work: Callable[[Root], T]) -> Callable[[], T]:
+    def change(self, work: Callable[[Root], T]) -> T:
+        # A user namespace cannot be left again, so only that takes a child, which costs a tenth of a start.
+        if self.can_mknod:
+            root = self.open_root()
+            return process.visit_mounts(self.pid, lambda: work(root))
+
         def inside() -> T:
             root = self.open_root()
             process.enter(self.pid, "user", "mnt")
@@ -69,8 +74,7 @@ class OciAccess(Access):
             os.umask(0)
             return work(root)
 
-        result = start_in_child(inside)
-        return lambda: result(None)
+        return run_in_child(inside)
 
     def probe(self, work: Callable[[Root], T], as_user: bool) -> T:
         def inside() -> T:

@@ -13,7 +13,7 @@ from devhook.host.pcie import Hop, Links
 from devhook.model import Json
 from devhook.model.checks import LINK_DEGRADED
 from devhook.model.device import Device
-from devhook.model.grant import ACCELERATOR, Scan, Terms
+from devhook.model.grant import NETWORK_ROLES, Scan, Terms
 from devhook.model.health import HALF, Note, Trait, Traits
 
 # Siblings are looked for in runs of this many functions, which bounds what one start reads.
@@ -39,7 +39,7 @@ class Likeness:
     ) -> None:
         """`more` has the traits that only the monitor's look reads."""
         self._host, self._read, self._more = host, family.steps().read_traits, more or {}
-        self._rests, self.links = family.role == ACCELERATOR, Links(host)
+        self._rests, self.links = family.role not in NETWORK_ROLES, Links(host)
         self._board = scan.network.board_file if scan.network else ""
         # The first device on each function stands for it.
         firsts = {device.key: device for device in reversed(scan.devices)}
@@ -76,7 +76,7 @@ class Likeness:
             traits = self._traits[device.key] = dict(self._more.get(device.key, {}))
             with suppress(OSError):  # These can only warn, so what cannot be read is not compared.
                 traits |= self._read(self._host, device)
-            for hop in self.links.above(device.path)[:1]:
+            for hop in self.links.above(pci.owner(device.path)[1])[:1]:
                 if self._is_resting(hop):
                     traits[RESTING_LANES, f"{hop.speed} {hop.best_lanes}"] = hop.lanes
                 else:
@@ -155,7 +155,7 @@ class Likeness:
         return (value, higher[-enough]) if len(higher) >= enough else None
 
     def _poor_links(self, device: Device) -> Iterator[Note]:
-        for hop in self.links.above(device.path):
+        for hop in self.links.above(pci.owner(device.path)[1]):
             link = "its PCIe link" if hop.bdf == device.bdf else f"the PCIe link of {hop.bdf}, above it,"
             remedy = _RESEAT.format(bdf=hop.bdf)
             if hop.is_narrow and not self._is_resting(hop):

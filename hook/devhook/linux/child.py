@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 SYSTEM_DIRECTORIES = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _SIGKILL = 9
-# Not waited for: about to end, or killed but perhaps stuck in a driver, where even SIGKILL waits.
+# Killed, but perhaps stuck in a driver, where even SIGKILL waits.
 _abandoned: set[int] = set()
 
 
@@ -24,13 +24,11 @@ def run_in_child(
     work: Callable[[], T], time_limit: float | None = None, fork: Callable[[], int] = os.fork
 ) -> T:
     """Return what `work` returns in a forked child, which must be plain data. Failures raise OSError."""
-    return start_in_child(work, fork, awaits_end=True)(time_limit)
+    return start_in_child(work, fork)(time_limit)
 
 
-def start_in_child(
-    work: Callable[[], T], fork: Callable[[], int] = os.fork, awaits_end: bool = False
-) -> Callable[[float | None], T]:
-    """Returns the function that waits for its result. A process takes a while longer to end."""
+def start_in_child(work: Callable[[], T], fork: Callable[[], int] = os.fork) -> Callable[[float | None], T]:
+    """Returns the function that waits for its result."""
     reader, writer = os.pipe()
     pid = fork()
     if pid == 0:
@@ -42,7 +40,7 @@ def start_in_child(
     os.close(writer)
 
     def result(time_limit: float | None) -> T:
-        output, _ = _collect(pid, reader, time_limit, awaits_end)
+        output, _ = _collect(pid, reader, time_limit)
         if not output:
             raise OSError(errno.ECHILD, "the helper process died")
         value: T
@@ -78,11 +76,8 @@ def run_program(argv: list[str], time_limit: float, env: dict[str, str] | None =
     return status, output.decode(errors="replace").strip()
 
 
-def _collect(pid: int, reader: int, time_limit: float | None, awaits_end: bool = True) -> tuple[bytes, int]:
+def _collect(pid: int, reader: int, time_limit: float | None) -> tuple[bytes, int]:
     try:
-        if time_limit is None and not awaits_end:
-            _abandoned.add(pid)
-            return drain(reader), 0
         if time_limit is None:
             return drain(reader), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         deadline = time.monotonic() + time_limit

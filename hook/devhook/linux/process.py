@@ -1,11 +1,15 @@
 """What /proc says of a process, and how to take on its namespaces and identity."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from devhook.linux import syscalls
 from devhook.linux.files import exists, read_attribute, read_bytes
 from devhook.model.users import IDENTITY, IdMap, User, to_outside
+
+T = TypeVar("T")
 
 
 def become(user: User, root: int | None = None) -> None:
@@ -51,6 +55,22 @@ def enter(pid: int, *kinds: str) -> None:
     for fd in fds:
         syscalls.setns(fd)
         os.close(fd)
+
+
+def visit_mounts(pid: int, work: Callable[[], T]) -> T:
+    """Does the work in a process's mount namespace, with no umask, and comes back to where it was."""
+    own = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    root, cwd = (os.open(path, os.O_PATH) for path in "/.")
+    mask = os.umask(0)
+    try:
+        enter(pid, "mnt")
+        return work()
+    finally:
+        os.umask(mask)
+        syscalls.setns(own)
+        os.fchdir(root)
+        os.chroot(".")
+        os.fchdir(cwd)
 
 
 def id_map(pid: int | str, kind: str) -> IdMap:

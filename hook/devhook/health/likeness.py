@@ -13,7 +13,7 @@ from devhook.host.pcie import Hop, Links
 from devhook.model import Json
 from devhook.model.checks import LINK_DEGRADED
 from devhook.model.device import Device
-from devhook.model.grant import NETWORK_ROLES, Scan, Terms
+from devhook.model.grant import GUEST_DEVICE, NETWORK_ROLES, Scan, Terms
 from devhook.model.health import HALF, Note, Trait, Traits
 
 # Siblings are looked for in runs of this many functions, which bounds what one start reads.
@@ -44,10 +44,15 @@ class Likeness:
         # The first device on each function stands for it.
         firsts = {device.key: device for device in reversed(scan.devices)}
         self.owners = {key: self._owner(device) for key, device in reversed(firsts.items())}
+
+        def is_set_aside(device: Device) -> bool:
+            """Such as one that manages a switch. A guest's devices are all left to be named."""
+            return device.by_name_only and family.role != GUEST_DEVICE
+
         self.functions = {
             key: firsts[key]
             for key, owner in self.owners.items()
-            if key == owner and not (firsts[key].by_name_only or terms.denies(firsts[key]))
+            if key == owner and not (is_set_aside(firsts[key]) or terms.denies(firsts[key]))
         }
         self._order = [device for device in self.functions.values() if device.path]
         self._runs = {device.key: place // _RUN for place, device in enumerate(self._order)}

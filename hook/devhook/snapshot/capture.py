@@ -12,7 +12,7 @@ from typing import TypeVar
 from devhook.errors import BadInput
 from devhook.families import FAMILIES, family_named, node_prefixes
 from devhook.health import memory
-from devhook.health.facts import facts_of
+from devhook.health.facts import what_it_is
 from devhook.health.look import Look
 from devhook.host import Host, Stat
 from devhook.inventory import Inventory
@@ -114,10 +114,11 @@ class Recorder(StillHost):
 
 def capture(host: Host, policy: Policy) -> Json:
     recorder = Recorder(host)
-    remembered = _look_at_everything(recorder, policy).memory
-    # With what this look has found, since a snapshot has neither a kernel log nor a config space.
+    found, before = _look_at_everything(recorder, policy).memory, recorder.snapshot[memory.TOPIC]
+    # With what this look has found that cannot be read again from a snapshot, such as the kernel's log.
     recorder.snapshot[memory.TOPIC] = {
-        part: remembered[part] for part in remembered.keys() - {"since", "told"}
+        **{part: before[part] for part in memory.BY_FUNCTION if part in before},
+        **{part: found[part] for part in ("kept", "acs")},
     }
     tree = {
         section: dict(sorted(content.items())) if section in ("files", "links", "nodes") else content
@@ -156,7 +157,9 @@ def _look_at_everything(host: Host, policy: Policy) -> Look:
             family_named(seen.grant.family).reports().describe(host, device, seen.details.get(device.name))
     for name, found in survey.look.found.items():
         for device in found.likeness.functions.values():
-            facts_of(host, family_named(name), found.likeness, device)
+            with suppress(OSError):
+                what_it_is(host, device)
+                family_named(name).reports().facts(host, device)
     for family in FAMILIES:
         with suppress(BadInput, OSError):
             make_plan(

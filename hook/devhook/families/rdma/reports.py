@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from devhook.families.rdma import NODES, RDMA, RDMA_SET_UP, RDMA_VARIABLE, vitals
+from devhook.families.rdma import NODES, RDMA, RDMA_SET_UP, vitals
 from devhook.families.rdma.adapter import (
     CLASS,
     VERBS,
@@ -173,6 +173,5 @@ REPORTS = Reports(
     gauges={"rdma_port_active": "1 if the port is active."},
     samples=_samples,
     tuning=_tuning,
-    snapshot_env=lambda host: {RDMA_VARIABLE: "auto"},
     scrub=_scrub,
 )

@@ -5,7 +5,7 @@ import pytest
 from devhook.samples import six_adapters
 from tests.support.cases import FIFTH
 from tests.support.machine import PROGRAM, SimulatedMachine
-from tests.support.oci import Bundle
+from tests.support.oci import Bundle, usable
 
 pytestmark = pytest.mark.source_only
 
@@ -38,3 +38,10 @@ def test_planted_exception_fails_the_test(runtime, module, function, env, policy
             Bundle(machine, runtime, **env).grant("/dev/infiniband/uverbs0").run()
         finally:
             machine.close()
+
+
+def test_thread_in_the_hook_does_not_keep_it_from_mounting(machine):
+    program = f"#!{machine.python} -I\nimport _thread, time\n_thread.start_new_thread(time.sleep, (60,))\n"
+    machine.write(PROGRAM, f"{program}from devhook.main import main\nmain()\n", 0o755)
+
+    assert "uverbs4" in usable(Bundle(machine, **FIFTH).run())

@@ -333,3 +333,17 @@ def test_install_turns_the_monitor_on_and_the_last_uninstall_turns_it_off(machin
         "try-restart",
         "stop",
     ]
+
+
+def test_unit_of_an_earlier_install_is_renewed_beside_a_packages(machine):
+    unit = machine.path("/etc/systemd/system/devhook-monitor.service")
+    unit.parent.mkdir(parents=True, exist_ok=True)
+    machine.devhook("install", "enroot", check=True)
+    written, ledger = unit.read_text(), machine.path("/etc/devhook/installed.json")
+    for file in (unit, ledger):
+        file.write_text(file.read_text().replace("ExecStart=", "ExecStart=/opt/old"))
+    machine.write("/usr/lib/systemd/system/devhook-monitor.service", "")
+
+    machine.devhook("install", check=True)
+
+    assert unit.read_text() == written

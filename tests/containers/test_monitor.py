@@ -332,3 +332,25 @@ def test_renamed_adapter_has_not_gone(node):
     node.look()
 
     assert notices(node, name) == []
+
+
+def test_adapter_that_is_listed_and_off_the_bus_refuses(node):
+    node.machine.write(f"{node.host.functions[ADAPTER]}/config", b"\xff" * 64)
+    node.look()
+
+    refused, text = said(node)
+
+    assert refused and "it has fallen off the PCI bus" in text
+
+
+def test_unprivileged_job_is_told_of_an_adapter_that_has_lost_its_nodes(node):
+    enroot = Enroot(node.machine, "stand-in")
+    user = node.machine.path(enroot.rootfs).stat().st_uid
+    env = enroot.env | {"RDMA_VISIBLE_DEVICES": ADAPTER}
+    job = node.machine.spawn(*enroot.command("echo up; cat"), user=user, env=env)
+    until(lambda: job.stdout.readline() == "up\n")
+
+    node.machine.path("/sys/class/infiniband_verbs/uverbs1").unlink()
+    node.look()
+
+    assert notices(node, "job") == ["it has no verbs node"]

@@ -94,6 +94,14 @@ def test_no_whole_kind_is_odd(compare):
     assert (status, [len(kind["hosts"]) for kind in result["kinds"]]) == (0, [40, 5, 3, 2, 1, 1])
 
 
+def test_single_node_of_the_same_product_is_odd_however_much_it_lacks(compare):
+    host = server()
+    for bdf in [bdf for bdf in host.functions if not bdf.endswith("3:00.0")]:
+        without(host, bdf)
+
+    assert "it has 0 RDMA devices, where its kind has 6" in compare([*fleet(), *lines(host, "odd")])[1]
+
+
 def test_of_two_nodes_the_lesser_is_odd(compare):
     for host in (without(server(), GPU), set_port(server(), "mlx5_1", rate="50 Gb/sec")):
         assert "Odd: a," in compare([*lines(host, "a"), *lines(server(), "b")])[1]

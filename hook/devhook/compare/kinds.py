@@ -93,6 +93,8 @@ def _share(group: _Group, kind: _Group) -> float:
     # A single node is no kind for having its cards set up in another way.
     own, theirs = (group.models, kind.models) if group.size == 1 else (group.cards, kind.cards)
     shared = (own & theirs).total()
+    if group.product and group.size == 1 < kind.size and shared == own.total():
+        return (shared + 1) / (theirs.total() + 1)  # It is the same machine, however much it has lost.
     # Several nodes that lack much are likelier to be a smaller model, and so is one of only two.
     least = 1 / 2 if group.size == 1 < kind.size else 3 / 4
     is_near = shared and shared >= least * theirs.total() and shared >= 3 / 4 * own.total()

@@ -1,6 +1,7 @@
 """The one look at the devices' condition, which the monitor and every command that judges a host take."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from devhook.families import family_named
@@ -13,7 +14,7 @@ from devhook.health.record import note_as_json
 from devhook.host import Host, pci
 from devhook.model import Json
 from devhook.model.caller import NOBODY
-from devhook.model.checks import DEVICE_ERRORS
+from devhook.model.checks import BROKEN_DEVICE, DEVICE_ERRORS
 from devhook.model.device import Device
 from devhook.model.grant import ACCELERATOR, GUEST_DEVICE, NETWORK_ROLES, Grant, Peers, Scan, Scans, Terms
 from devhook.model.health import PORT_UP, RECENT_SECONDS, Count, Note, flaps
@@ -82,6 +83,7 @@ class Look(Condition):
             counts = [*vitals.counts.get(key, ()), *(error_counts(self.host, device) if device.path else ())]
             counts += [flaps(f"seen down {port}", port, seen["count"]) for port, seen in downs.items()]
             after["counts"][key], errors[key] = self._growth(key, counts, before["counts"].get(key, {}))
+            errors[key] += self._off_bus(device) if scan.network else ()
         hidden = [
             note._replace(key=key) for key, of in likeness.owners.items() for note in errors.get(of, ())
         ]
@@ -136,6 +138,15 @@ class Look(Condition):
                 device.key, {**names, "variables": [], "physical": False, "this_boot": True, "best": {}}
             )
         return known
+
+    def _off_bus(self, device: Device) -> list[Note]:
+        """A GPU's own scan asks this, and a start cannot afford to of every adapter."""
+        with suppress(OSError):
+            if device.path and self.host.is_off_bus(device.path):
+                return [
+                    Note(device.key, BROKEN_DEVICE, "it has fallen off the PCI bus", "reseat it and reboot")
+                ]
+        return []
 
     def _growth(self, key: str, counts: list[Count], before: Json) -> tuple[Json, list[Note]]:
         after, notes = {}, []

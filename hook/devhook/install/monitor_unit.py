@@ -18,8 +18,12 @@ _SECONDS = 30
 def wanted_files(ledger: Ledger) -> dict[str, Content]:
     """A package's unit is on by itself. One that the admin has masked, written or disabled is left so."""
     is_others = os.path.lexists(_OWN) and (os.path.islink(_OWN) or not ledger.owns(_OWN))
-    # An image that is being built has systemd's directory, and no systemd running.
-    if is_others or os.path.exists(_PACKAGED) or not os.path.isdir(os.path.dirname(_OWN)):
+    # One that an earlier install wrote comes before the package's, and so must go on being renewed.
+    if (
+        is_others
+        or (os.path.exists(_PACKAGED) and not is_in(ledger))
+        or not os.path.isdir(os.path.dirname(_OWN))
+    ):
         return {}
     command = shlex.join(own_command()).replace("%", "%%")
     files = {_OWN: Content(shipped(NAME).replace("/usr/lib/devhook/devhook", command))}

@@ -1,10 +1,12 @@
 """What /proc says of a process, and how to take on its namespaces and identity."""
 
+import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from devhook.errors import unexpected
 from devhook.linux import syscalls
 from devhook.linux.files import exists, read_attribute, read_bytes
 from devhook.model.users import IDENTITY, IdMap, User, to_outside
@@ -61,10 +63,15 @@ def visit_mounts(pid: int, work: Callable[[], T]) -> T:
     """Does the work in a process's mount namespace, with no umask, and comes back to where it was."""
     own = os.open("/proc/self/ns/mnt", os.O_RDONLY)
     root, cwd = (os.open(path, os.O_PATH) for path in "/.")
+    syscalls.unshare(syscalls.CLONE_FS)  # A preloaded library may have started a thread.
     mask = os.umask(0)
     try:
         enter(pid, "mnt")
         return work()
+    except OSError:
+        raise
+    except Exception as error:  # As from a child, so that the steps after this one go on.
+        raise OSError(errno.EIO, unexpected(error)) from None
     finally:
         os.umask(mask)
         syscalls.setns(own)

@@ -7,7 +7,7 @@ import sys
 
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
 MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 1 << 5, 1 << 12, 1 << 14, 1 << 18, 1 << 19
-CLONE_NEWNS = 0x20000
+CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
 CAP_DAC_OVERRIDE, CAP_IPC_LOCK = 1, 14
 
 _NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()

@@ -37,7 +37,7 @@ def tell_holders(survey: Survey) -> None:
     present = {(device.kind, device.key) for _, scan in survey.scans.values() for device in scan.devices}
     # Whether a device of a family that cannot be read has gone is not known.
     kinds = {kind for family in survey.look.found for kind in family_named(family).kinds}
-    for holder in current_holders(lambda: devices, with_gone=True):
+    for holder in current_holders(lambda: devices, on_trust=True):
         ticks = process.start_time(holder.pid)
         keys = {key for kind, name, bdf in holder.devices for key in (kind, bdf or name)}
         found = [

@@ -17,7 +17,7 @@ from devhook.model.holder import Holder
 from devhook.records.reading import read_records, remove_record, visible_users
 from devhook.records.schemas import GRANT
 
-_MAX_GONE = 64
+_MAX_TRUSTED = 256
 
 
 def _owner_uid_request(machine: str) -> int:
@@ -25,10 +25,10 @@ def _owner_uid_request(machine: str) -> int:
     return 0xB704 | (1 << 29 if machine.startswith(("ppc", "mips", "sparc", "alpha")) else 0)
 
 
-def current_holders(read_devices: Callable[[], Sequence[Device]], with_gone: bool = False) -> list[Holder]:
+def current_holders(read_devices: Callable[[], Sequence[Device]], on_trust: bool = False) -> list[Holder]:
     """Removes the records of jobs that have ended. Devices are read only to check another user's record.
 
-    `with_gone` takes that record's word for a device that the host no longer has.
+    `on_trust` takes that record's word for its devices, since one that is broken cannot be checked.
     """
     devices, me = cache(read_devices), process.real_uid()
     found = [(uid, stored) for uid in visible_users() for stored in read_records(uid, "grants", GRANT)]
@@ -43,7 +43,7 @@ def current_holders(read_devices: Callable[[], Sequence[Device]], with_gone: boo
         if pid and (
             holder := _trusted(record, uid, pid)
             if uid == me
-            else _checked(record, uid, pid, devices(), with_gone)
+            else _checked(record, uid, pid, devices(), on_trust)
         ):
             # A container has a record for its variables, and one for each CDI device.
             first = holders.get((uid, pid), holder)
@@ -92,7 +92,7 @@ def _trusted(record: Json, uid: int, pid: int) -> Holder:
     return Holder(record["id"], uid, pid, *place, record["labels"], devices)
 
 
-def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device], with_gone: bool) -> Holder | None:
+def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device], on_trust: bool) -> Holder | None:
     """Another user's record is only a hint of where to look. All but its id is taken from the kernel."""
     if not _belongs_to(pid, uid) or _mount_namespace(pid) in (
         _mount_namespace(1),
@@ -104,10 +104,10 @@ def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device], with_g
     holder = Holder(
         record["id"][:256], uid, pid, _mount_namespace(pid), process.device_cgroup(pid), False, labels
     )
+    if on_trust:
+        return holder._replace(devices=_trusted(record, uid, pid).devices[:_MAX_TRUSTED])
     claimed = {(device["kind"], device["name"]) for device in record["devices"]}
-    present = {(device.kind, device.name) for device in devices}
-    said = [(device["kind"], device["name"], device["bdf"]) for device in record["devices"][:_MAX_GONE]]
-    held = [device for device in said if with_gone and device[:2] not in present]
+    held = []
     with suppress(OSError):
         root = Root(os.open(f"/proc/{pid}/root", os.O_PATH))
         try:

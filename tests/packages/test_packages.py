@@ -81,6 +81,8 @@ def test_life_of_a_package(simulate, built, kind):
     assert usable(start(**FIFTH)) == FIFTH_NODES
     assert usable(start()) == set()
     assert root.run("devhook-runtime", "--devhook-runtime=/bin/echo", "list").stdout == "list\n"
+    unit = root.path("/usr/lib/systemd/system/multi-user.target.wants/devhook-monitor.service").read_text()
+    root.run(*unit.partition("ExecStart=")[2].partition("\n")[0].split(), "--once", check=True)
     assert root.path("/run/devhook-users").stat().st_mode & 0o7777 == 0o1777
     assert root.run("devhook", "install", "crio").stdout == "nothing to change\n"
     assert root.run("devhook", "install", "enroot").stdout == f"wrote {STOCK}\n"

@@ -151,7 +151,7 @@ def build_parser(only: str = "") -> argparse.ArgumentParser:
         chart.add_argument("--credentials", metavar="DIR", help=argparse.SUPPRESS)
 
     if sub := command("schema", "schema.run", "print a JSON Schema", json=False, host=False):
-        sub.add_argument("name", choices=SCHEMAS)
+        sub.add_argument("name", choices=SCHEMAS, metavar="NAME", help=f"one of {', '.join(SCHEMAS)}")
 
     if sub := command("prestart", "hooks.run_prestart", "run as the OCI hook"):
         sub.add_argument(

@@ -11,6 +11,7 @@ import pytest
 
 from devhook.samples import VGPU_UUIDS
 from devhook.samples.builder import SimulatedHost
+from tests.support.crashes import crashes
 from tests.support.driver import compiled
 from tests.support.enroot import Enroot
 from tests.support.machine import GUARD
@@ -74,6 +75,7 @@ def test_each_failing_call_gives_the_whole_set_or_its_own_error(simulate, route,
     machine.set_policy('[rdma]\nissm = "never"\n')
     machine.write(FAIL_CALL, compiled("fail-call.c", "-pthread", "-static"), 0o755)
     start, before = starter(machine, route), machine.state()
+    machine.may_crash = True  # The interpreter does when it cannot load. Each start is judged below.
 
     def attempt(nth):
         done = start([FAIL_CALL, str(nth), f"/tmp/calls-{nth}"])
@@ -95,9 +97,11 @@ def test_each_failing_call_gives_the_whole_set_or_its_own_error(simulate, route,
         call = "".join(made[nth - 1 : nth])
         if done.returncode == 0:
             right = usable(done) == NODES and shown(done) == {"mlx5_1", "uverbs1", "umad1", "issm1"}
+            right = right and not crashes(done.stderr)
         else:
             refused += 1
-            right = "node " not in done.stdout and (nth < first or is_own_code(call) or explains(done, call))
+            is_clear = explains(done, call) and not crashes(done.stderr)
+            right = "node " not in done.stdout and (nth < first or is_own_code(call) or is_clear)
         if not right:
             wrong.append(f"call {nth}, {call}: {done.stdout}{done.stderr}")
     print(f"{len(numbers)} calls failed in turn: {refused} refusals, {len(numbers) - refused} whole starts")

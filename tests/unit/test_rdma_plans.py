@@ -105,6 +105,14 @@ def test_roce_function_between_two_infiniband_ones_gets_no_issm():
     assert "policy requires issm" in refused(plan_for(host, {"rdma": {"issm": "required"}}, mellanox="1"))
 
 
+@pytest.mark.parametrize("value", ["1", "mlx5_1", "all"])
+def test_management_entry_that_is_listed_but_gone_refuses_however_the_adapter_is_asked_for(host, value):
+    host.remove(f"{host.functions['0000:03:00.1']}/infiniband_mad/umad1")
+
+    assert "umad1 names no device" in refused(plan_for(host, mellanox=value))
+    assert given(plan_for(host, mellanox="2")) == {"uverbs2", "umad2", "issm2", "rdma_cm"}
+
+
 def test_device_with_no_mad_entries_starts():
     assert given(plan_for(aws_p4d(), rdma="efa_1")) == {"uverbs1", "rdma_cm"}
 

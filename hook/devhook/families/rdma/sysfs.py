@@ -124,16 +124,15 @@ def _add_entries(host: Host, drafts: dict[str, _Draft], directory: str, entries:
 
 def _beside(host: Host, drafts: dict[str, _Draft], meant: set[str], mad: list[str]) -> list[str]:
     """Returns the umad and issm entries that may be those adapters'. The others' are hidden all together."""
-    parents = {drafts[name].parent for name in meant}
     try:
-        near = {entry for parent in parents for entry in host.entries(f"{parent}/infiniband_mad")}
+        places = {entry: parent_of(host.follow(f"{MAD}/{entry}")) for entry in mad}
     except OSError:
         return mad
-    if not near:
-        return mad  # Where they are is not known.
-    for draft in (draft for draft in drafts.values() if draft.parent not in parents):
+    others = {draft.parent for draft in drafts.values() if draft.parent}.intersection(places.values())
+    others -= {drafts[name].parent for name in meant}
+    for draft in (draft for draft in drafts.values() if draft.parent in others):
         draft.entries.append(f"{draft.parent}/infiniband_mad/")
-    return [entry for entry in mad if entry in near]
+    return [entry for entry in mad if places[entry] not in others]
 
 
 def _should_be_visible(host: Host, draft: _Draft) -> bool:

@@ -67,10 +67,16 @@ def _observe_again(plan: Plan, seen: Observation, views: Views, container: Conta
 
 def is_of_concern(request: Request, target: Target) -> bool:
     """Says whether the container asks for a device, holds one or names one, or policy has a say in it."""
-    if request or target.spec.holds_under(node_prefixes()) or any(map(request.env.get, NAMING_VARIABLES)):
+    names_one = request.tests or any(map(request.env.get, NAMING_VARIABLES))
+    if request or names_one or target.spec.holds_under(node_prefixes()):
         return True
     policy = usable_policy()
     return bool(policy.defaults) or hides_adapters(policy, target)
+
+
+def wants_test(request: Request, policy: Policy) -> bool:
+    """For a container that is of concern. Its variables cannot spare it a test that the policy asks for."""
+    return request.tests or policy.test_at_start
 
 
 def judge_failure(cause: str, request: Request | None, target: Target) -> Problem:

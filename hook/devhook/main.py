@@ -31,6 +31,14 @@ def _dispatch() -> None:
             from devhook.callers.enroot import enroot
 
             _leave(enroot())
+        case ["probe"]:
+            from devhook.probe.relay import relay
+
+            _leave(relay())
+        case ["probe", "work", seconds, *trials]:
+            from devhook.probe.worker import work
+
+            _leave(work(seconds, *trials))
         case ["--version"]:
             # `doctor` and `install` run this, to see that an engine could run the hook.
             print(f"devhook {__version__}")

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from devhook.families import FAMILIES
 
+TEST_VARIABLE = "DEVHOOK_TEST"
+
 
 class Request:
     """It is false when no variable asks for anything."""
@@ -12,7 +14,10 @@ class Request:
         self.env = env
         parsed = (f.parse(name, env[name]) for f in FAMILIES for name in f.variables if name in env)
         self.selections = {selection.variable: selection for selection in parsed if selection}
-        self.strict = env.get("DEVHOOK_STRICT", "").strip("\"' \r").lower() in ("1", "true", "yes")
+        self.strict, self.tests = (
+            env.get(name, "").strip("\"' \r").lower() in ("1", "true", "yes")
+            for name in ("DEVHOOK_STRICT", TEST_VARIABLE)
+        )
 
     def __bool__(self) -> bool:
         return bool(self.selections)

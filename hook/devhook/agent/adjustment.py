@@ -7,7 +7,7 @@ from devhook.agent.messages import NRI
 from devhook.callers.oci_target import target_of
 from devhook.errors import explain
 from devhook.families import FAMILIES, family_named, variables
-from devhook.flow import is_of_concern
+from devhook.flow import is_of_concern, wants_test
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux import process
@@ -16,7 +16,7 @@ from devhook.model import Json
 from devhook.model.grant import ADAPTER
 from devhook.model.users import IDENTITY
 from devhook.oci.config import Config, is_our_hook, read_config
-from devhook.oci.spec_entries import agents_hook
+from devhook.oci.spec_entries import agents_hook, relay_entries
 from devhook.plan import make_plan
 from devhook.plan.target import Target
 from devhook.policy import Policy, usable_policy
@@ -37,8 +37,12 @@ def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -
     # Even `void` counts, since a vendor's runtime adds its devices after NRI.
     if env.keys().isdisjoint(variables()) and not is_of_concern(Request(env), target):
         return NRI.Adjustment()
-    adjust = NRI.Adjustment() if any(map(is_our_hook, config.hooks)) else hook_only(command)
-    if (policy := usable_policy()).tunes_pods:
+    has_hook, policy = any(map(is_our_hook, config.hooks)), usable_policy()
+    adjust = NRI.Adjustment() if has_hook else hook_only(command)
+    # Another install's hook may not know how to put the probe in.
+    if not has_hook and wants_test(Request(env), policy):
+        adjust.hooks.startContainer.extend(map(_as_hook, relay_entries(config, policy, pod.runtime_handler)))
+    if policy.tunes_pods:
         try:
             holds_adapter, tuning = run_in_child(lambda: _tuning(Request(env), policy, target), _TIME_LIMIT)
         except OSError as error:
@@ -55,8 +59,11 @@ def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -
 
 def hook_only(command: list[str]) -> Any:
     """These hooks run after all prestart hooks, so devhook sees what a vendor's has given."""
-    hook = agents_hook(command)
-    return NRI.Adjustment(hooks={"createRuntime": [{**hook, "timeout": {"value": hook["timeout"]}}]})
+    return NRI.Adjustment(hooks={"createRuntime": [_as_hook(agents_hook(command))]})
+
+
+def _as_hook(entry: Json) -> Any:
+    return NRI.Hook(**{**entry, "timeout": {"value": entry["timeout"]}})
 
 
 def highest_memlock(runtime_pid: int) -> int:

@@ -55,7 +55,13 @@ NRI = define(
         "Creation": {"pod": (1, "Pod"), "container": (2, "Container")},
         "CreationAnswer": {"adjust": (1, "Adjustment")},
         "Adjustment": {"env": (4, "Variable[]"), "hooks": (5, "Hooks"), "rlimits": (7, "Limit[]")},
-        "Pod": {"id": (1, "string"), "name": (2, "string"), "uid": (3, "string"), "namespace": (4, "string")},
+        "Pod": {
+            "id": (1, "string"),
+            "name": (2, "string"),
+            "uid": (3, "string"),
+            "namespace": (4, "string"),
+            "runtime_handler": (7, "string"),
+        },
         "Container": {
             "id": (1, "string"),
             "pod_id": (2, "string"),
@@ -71,6 +77,7 @@ NRI = define(
             "prestart": (1, "Hook[]"),
             "createRuntime": (2, "Hook[]"),
             "createContainer": (3, "Hook[]"),
+            "startContainer": (4, "Hook[]"),
         },
         "Hook": {
             "path": (1, "string"),

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from devhook.container.access import Access
 from devhook.container.live import LiveContainer
@@ -19,7 +20,7 @@ from devhook.errors import (
     printable,
     shorten,
 )
-from devhook.flow import judge_failure, run
+from devhook.flow import judge_failure, run, wants_test
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux import process
@@ -29,6 +30,15 @@ from devhook.policy import usable_policy
 from devhook.records.grants import record_grant
 from devhook.request import Request
 
+if TYPE_CHECKING:
+    from devhook.plan.testing import Test
+    from devhook.probe import Result
+
+    # A route's way to have a test run. It returns the plan with as much as is known of the outcome.
+    Tester = Callable[[Test], Plan]
+
+# Why a test cannot run, and the remedy.
+NOT_PACKAGED = "only the packaged build can run inside an image", "install devhook's deb or rpm"
 _MAX_WARNINGS = 32
 
 
@@ -74,19 +84,51 @@ class Attempt:
         self._warn(started=True)
         return DONE
 
-    def start(self, request: Request, target: Target, access: Access, source: str = "env") -> None:
+    def start(
+        self, request: Request, target: Target, access: Access, tester: "Tester", source: str = "env"
+    ) -> None:
         """Takes a live container through the flow, and records what it holds."""
         policy, self.request, self.target = usable_policy(), request, target
         self.tell = access.tell if policy.show_warnings else None
-        plan = run(Inventory(Host()), request, policy, target, LiveContainer(access, target.spec))
+        inventory, container = Inventory(Host()), LiveContainer(access, target.spec)
+        plan = run(inventory, request, policy, target, container)
+        if wants_test(request, policy) and not plan.problems:
+            from devhook.plan.testing import prepare_test
+
+            plan = tester(prepare_test(plan, inventory, target, container.open_image))
         if self.debug:
             self._trace(plan)
         self.conclude(plan)
         held = [device for seen in plan.observations for device in seen.held]
         record_grant(access.name, access.pid, self.labels, held, source)
 
-    def conclude(self, plan: Plan) -> None:
-        self.warnings = plan.at_level(WARN)
+    def again(self) -> "Attempt":
+        """Returns one for the same start, in a process that outlives the hook. It prints all that it says."""
+        later = Attempt(self.debug)
+        later.name, later.labels, later.request, later.target = (
+            self.name,
+            self.labels,
+            self.request,
+            self.target,
+        )
+        later.tell, later.log = self.tell and _echo, (os.devnull, False)
+        return later
+
+    def tested(self, test: "Test", results: "Sequence[Result]") -> Plan:
+        """A pass is told only to the journal."""
+        from devhook.probe import PASSED
+        from devhook.report import journal
+
+        if passed := [
+            item.device.name for item, result in test.outcomes(results) if result.outcome == PASSED
+        ]:
+            journal.send(
+                "info", printable(f"devhook: info: passed the test: {', '.join(passed)}"), self.context
+            )
+        return test.judged(results)
+
+    def conclude(self, plan: Plan, told: Plan | None = None) -> None:
+        self.warnings = [each for each in plan.at_level(WARN) if not (told and each in told.findings)]
         if plan.problems:
             raise plan.refusal()
 

@@ -1,8 +1,10 @@
 """The enroot hook. It already runs in the container's user and mount namespaces, as its user."""
 
 import os
+import sys
+from typing import TYPE_CHECKING
 
-from devhook.callers.attempt import Attempt
+from devhook.callers.attempt import NOT_PACKAGED, Attempt
 from devhook.container.access import Access
 from devhook.errors import BadInput
 from devhook.families import FAMILIES
@@ -13,8 +15,12 @@ from devhook.linux.files import capacity, list_directory, read_attribute, read_d
 from devhook.linux.image import brings_libraries
 from devhook.model.caller import BY_VOLUME, Advice, Caller
 from devhook.model.spec import Given, Spec
+from devhook.plan.result import Plan
 from devhook.plan.target import Target
 from devhook.request import Request, parse_env
+
+if TYPE_CHECKING:
+    from devhook.plan.testing import Test
 
 _LABELS = {
     "slurm_job": "SLURM_JOB_ID",
@@ -58,9 +64,26 @@ def enroot(debug: bool = False) -> int:
             from devhook.slurm.step import in_step
 
             target = in_step(target, request.env)
-        attempt.start(request, target, access)
+        attempt.start(request, target, access, lambda test: _tested(attempt, test, access, target.spec))
 
     return Attempt(debug).run(work)
+
+
+def _tested(attempt: Attempt, test: "Test", access: Access, spec: Spec) -> Plan:
+    from devhook.callers.enroot_probe import run_as_the_job
+    from devhook.linux.child import callers_environment, find_program
+    from devhook.probe import Order
+
+    if not getattr(sys, "frozen", False):
+        return test.impossible(*NOT_PACKAGED)
+    program, fstabs = find_program("enroot-mount"), list(filter(read_attribute, _fstabs()))
+    if not (program or (spec.image_is_complete and not spec.given.pending)):
+        return test.impossible("enroot has yet to mount some of its files", "put enroot-mount in /usr/bin")
+    # pyxis gives a task its own variables too, over which the image's win.
+    env = {**callers_environment(), **access.env} if os.environ.get("SLURM_JOB_ID") else access.env
+    order = Order(test.trials, env, test.plan.policy.test_seconds)
+    mount_command = [program, "--root", access.rootfs, *fstabs] if program and fstabs else []
+    return attempt.tested(test, run_as_the_job(order, access, spec, mount_command))
 
 
 def _from_enroot(name: str) -> str:
@@ -69,11 +92,14 @@ def _from_enroot(name: str) -> str:
     return os.environ[name]
 
 
+def _fstabs() -> list[str]:
+    """While hooks run, enroot keeps the administrator's entries in a second file."""
+    return [fstab, f"{fstab}~"] if (fstab := os.environ.get("ENROOT_MOUNTS")) else []
+
+
 def _configured_mounts() -> dict[str, str]:
     """Returns the source of each mount that enroot makes after its hooks, by its destination."""
-    fstab = os.environ.get("ENROOT_MOUNTS")
-    # While hooks run, enroot keeps the administrator's entries in a second file.
-    text = f"{read_attribute(fstab)}\n{read_attribute(f'{fstab}~')}" if fstab else ""
+    text = "\n".join(map(read_attribute, _fstabs()))
     rows = (line.split()[:2] for line in text.splitlines())
     return {os.path.normpath(fields[-1]): fields[0] for fields in rows if fields and fields[0][0] != "#"}
 

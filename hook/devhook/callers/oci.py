@@ -1,14 +1,15 @@
 """The OCI hook."""
 
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from devhook.callers.attempt import Attempt
+from devhook.callers.attempt import NOT_PACKAGED, Attempt
 from devhook.callers.oci_target import target_of
 from devhook.container.base import Container
 from devhook.container.oci_access import OciAccess
-from devhook.errors import BadInput, Problem
+from devhook.errors import BadInput, Problem, Refusal
 from devhook.families import FAMILIES, with_cdi_specs
 from devhook.flow import is_of_concern, run
 from devhook.host import Host
@@ -26,6 +27,11 @@ from devhook.plan.target import Target
 from devhook.policy import usable_policy
 from devhook.request import Request
 
+_NO_RELAY = (
+    "a hook alone cannot run anything inside a container",
+    "start it through devhook-runtime, the agent, or podman after `devhook install podman`",
+)
+
 
 def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
     def work(attempt: Attempt) -> None:
@@ -40,7 +46,7 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
         )
         target = target.told(judges_job=judges_job(bundle, config, cdi))
         attempt.target, request = target, request_of(bundle, cdi, cdi_devices(config))
-        if not is_of_concern(request, target):
+        if not (is_of_concern(request, target) or config.probe_place):
             return
         if config.is_for_vm or caller.is_vm_runtime(state):
             if request:
@@ -50,11 +56,36 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
         else:
             access = _open_container(state, bundle, config, target.spec, document_name(state_path))
             _leave_note(access)
-            attempt.start(request, _as_it_runs(target, access), access, cdi or "env")
+            _start(attempt, request, _as_it_runs(target, access), access, config.probe_place, cdi)
             if cdi:
                 attempt.warnings = _not_said_twice(attempt.warnings, cdi, bundle, config)
 
     return Attempt(debug).run(work)
+
+
+def _start(
+    attempt: Attempt, request: Request, target: Target, access: OciAccess, place: str, cdi: str
+) -> None:
+    if place and not cdi:
+        from devhook.callers.oci_probe import Probe
+
+        probe = Probe(attempt, access, place)
+        try:
+            attempt.start(request, target, access, probe.take)
+        finally:
+            # After an error of devhook's own, the container may still be let start.
+            if not isinstance(sys.exception(), Refusal):
+                probe.hand_over()
+        return
+    no_way = _NO_RELAY if getattr(sys, "frozen", False) else NOT_PACKAGED
+    is_anothers = place or not target.caller.judges_job
+    attempt.start(
+        request,
+        target,
+        access,
+        lambda test: test.plan if is_anothers else test.impossible(*no_way),
+        cdi or "env",
+    )
 
 
 def request_of(bundle: Bundle, cdi: str, devices: list[str]) -> Request:

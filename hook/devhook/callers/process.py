@@ -47,6 +47,8 @@ class RunningProcess(Container):
         self.host, self.is_other = host, pid is not None
         self.pid = (pid or os.getpid()) if is_live else 0
         self.env = parse_env(read_attribute(f"/proc/{self.pid}/environ").split("\0")) if is_live else {}
+        # Known once it has been checked.
+        self.target = Target()
         self.enforcer = selinux.enforcer_for(selinux.process_label(self.pid)) if self.is_other else None
 
     def open_image(self) -> Image | None:
@@ -94,7 +96,8 @@ class RunningProcess(Container):
             env = stock_hooks.as_they_read(env) if is_mapped or in_job else env
         caller = Caller(CHECK, tuple(name for name, *_ in usable), origin=BY_VARIABLE)
         request = Request({**env, **dict.fromkeys(variables(), "")})
-        plan = run(inventory, request, policy, Target(spec, caller), self)
+        self.target = Target(spec, caller)
+        plan = run(inventory, request, policy, self.target, self)
         findings = [Finding(Check(*check), *rest)._replace(origin=BY_VARIABLE) for check, *rest in mismatches]
         return [name for _, name, _ in usable], plan.then(findings)
 

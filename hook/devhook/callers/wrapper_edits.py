@@ -11,7 +11,7 @@ from devhook.container.base import Container
 from devhook.container.preview import Preview
 from devhook.errors import REFUSE, REQUEST, BadInput
 from devhook.families import all_checks, family_named
-from devhook.flow import is_of_concern, judge_failure, run
+from devhook.flow import is_of_concern, judge_failure, run, wants_test
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux import process
@@ -25,13 +25,14 @@ from devhook.oci.runtime_argv import RuntimeCall, option
 from devhook.oci.saved_edits import (
     HOOKS,
     RULES,
+    START_HOOKS,
     SpecEdits,
     earlier_edits,
     entries_at,
     save,
     take_back,
 )
-from devhook.oci.spec_entries import hook_entry, is_agents_hook, rule_entry
+from devhook.oci.spec_entries import hook_entry, is_agents_hook, is_relay, relay_entries, rule_entry
 from devhook.plan.result import Plan
 from devhook.plan.target import Target
 from devhook.policy import usable_policy
@@ -62,7 +63,7 @@ def _edit_bundle(attempt: Attempt, call: RuntimeCall, runtime: str) -> Pinned:
     if bundle.request and not is_readable_by_hook:
         raise BadInput(f"{bundle.path}: the hook that verifies devices can read only a bundle's config.json")
     # A bundle can be started again, after its request or the host's numbers have changed.
-    if bundle.request or earlier.keys() - {HOOKS}:
+    if bundle.request or earlier.keys() - {HOOKS, START_HOOKS}:
         return _rewrite(attempt, bundle, earlier, restoring, runtime)
     with suppress(BadInput, OSError):  # It asks for nothing, so it starts without its checks.
         if earlier or (is_readable_by_hook and is_of_concern(bundle.request, _target(bundle.config()))):
@@ -75,6 +76,7 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bo
     take_back(bundle, earlier)
     # The agent's hook may be another version, with another policy, than the one that plans here.
     take_back(bundle, {HOOKS: list(filter(is_agents_hook, entries_at(bundle, HOOKS)))})
+    take_back(bundle, {START_HOOKS: list(filter(is_relay, entries_at(bundle, START_HOOKS)))})
     config = bundle.config()
     names = frozenset(map(os.path.basename, (runtime, os.path.realpath(runtime))))
     request, target, policy = bundle.request, _target(config).told(later_runtime=names), usable_policy()
@@ -98,6 +100,12 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bo
     if needs_hook and not any(map(is_our_hook, config.hooks)):
         # The hook makes the nodes too. The runtime would follow an image's link into a volume to make them.
         edits[HOOKS] = [hook_entry()]
+    if (
+        needs_hook
+        and wants_test(request, policy)
+        and (relay := relay_entries(config, policy, " ".join(names)))
+    ):
+        edits[START_HOOKS] = relay
     save(bundle, edits)
     return pinned
 

@@ -13,7 +13,7 @@ from devhook.samples import SAMPLES
 
 SCHEMAS = (
     *("state", "config", "policy", "snapshot", "grant"),
-    *("list", "plan", "check", "doctor", "why", "ps", "metrics", "cdi", "install", "compare"),
+    *("list", "plan", "check", "test", "doctor", "why", "ps", "metrics", "cdi", "install", "compare"),
 )
 
 
@@ -63,6 +63,10 @@ def build_parser(only: str = "") -> argparse.ArgumentParser:
 
     if sub := command("check", "check.run", "in a container, compare what shows with what can be opened"):
         sub.add_argument("--pid", type=int, help="check this process's container, from the host")
+
+    if sub := command("test", "test.run", "use each device through the libraries that are here", host=False):
+        sub.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="for each device (default 60)")
+        sub.set_defaults(host=None, policy=None)
 
     if sub := command("why", "why.run", "show a container's recorded refusal or warnings", host=False):
         sub.add_argument(
@@ -175,6 +179,12 @@ def _watts(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a power in watts")
+
+
+def _seconds(text: str) -> int:
+    if text.isascii() and text.isdecimal() and len(text) < 6 and int(text):
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of seconds, from 1")
 
 
 def run(arguments: list[str]) -> int:

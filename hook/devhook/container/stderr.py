@@ -41,6 +41,14 @@ def tell_at_start(pid: int, text: str) -> None:
         _write(2, f"{text}\n".replace("\n", "\r\n")[:-1] if os.isatty(2) else text)
 
 
+def tell_started(pid: int, text: str, is_refusal: bool) -> bool:
+    """For the moment between `start` and the container's exec. A refused one has no output to spoil."""
+    with suppress(OSError):
+        if _takes_text(_stream(pid, 2)) and (is_refusal or not _is_merged(pid)):
+            return _append_and_close(_open_stderr(pid), text)
+    return False
+
+
 def tell_job(pid: int, text: str) -> bool:
     """For an enroot hook, in place of printing: its stderr is the job's already. `pid` is ENROOT_PID.
 

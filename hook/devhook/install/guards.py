@@ -10,6 +10,7 @@ from devhook.families import node_prefixes, variables
 from devhook.job import NAMING_VARIABLES
 from devhook.linux.child import own_command
 from devhook.linux.files import read_bytes
+from devhook.request import TEST_VARIABLE
 
 HOOK_JSON, OCI_GUARD, ENROOT_HOOK = "zz-devhook.json", "oci-hook", "99-devhook.sh"
 _PACKAGED_PROGRAM, _PACKAGED_GUARD = "/usr/lib/devhook/devhook", "/usr/libexec/devhook/oci-hook"
@@ -44,17 +45,17 @@ def shipped(name: str) -> str:
 
 def for_registry(script: str) -> str:
     """A guard, made to look for every family's variables and nodes."""
-    suffix = "_VISIBLE_DEVICES"
+    suffix, names = "_VISIBLE_DEVICES", (*variables(), *NAMING_VARIABLES, TEST_VARIABLE)
     signs = dict.fromkeys(
         (
-            *(suffix if name.endswith(suffix) else name for name in (*variables(), *NAMING_VARIABLES)),
+            *(suffix if name.endswith(suffix) else name for name in names),
             *node_prefixes(),
         )
     )
     script = re.sub(r"(?<=signs=')[^']*", "|".join(signs), script)
     return re.sub(
         r'(?<=if \[ -z ")[^"]*',
-        "".join(f"${{{name}-}}" for name in (*variables(), *NAMING_VARIABLES)),
+        "".join(f"${{{name}-}}" for name in names),
         script,
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from devhook.errors import IMAGE, NODE, REQUEST
-from devhook.model.checks import Check
+from devhook.model.checks import BROKEN, Check
 from devhook.model.device import Device
 from devhook.model.network import Link
 
@@ -18,6 +18,8 @@ GPU_CODE = Check("gpu-code", IMAGE)
 SHARED_MEMORY = Check("shared-memory", REQUEST)
 GPUDIRECT = Check("gpudirect", NODE)
 CXI_SERVICE = Check("cxi-service", REQUEST)
+TEST_FAILED = Check("test-failed", IMAGE, BROKEN)
+NOT_TESTED = Check("not-tested", REQUEST)
 JOB_CHECKS = tuple(value for value in list(globals().values()) if isinstance(value, Check))
 
 

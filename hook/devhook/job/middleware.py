@@ -14,7 +14,7 @@ from devhook.model.checks import Finding
 # A link that may be missing, and what would follow from that.
 Link = tuple[Lack | None, str]
 
-_FABRIC, _SLOW = "libfabric.so.1", "NCCL will fall back to TCP"
+FABRIC, _SLOW = "libfabric.so.1", "NCCL will fall back to TCP"
 # Where installers and build guides put the plugin.
 _PLUGIN_PREFIXES = (
     *("/opt/amazon/ofi-nccl", "/opt/amazon/aws-ofi-nccl", "/opt/aws-ofi-nccl", "/opt/aws-ofi-nccl/install"),
@@ -31,27 +31,21 @@ def upper_links(job: Job, software: Software, adapter: Unit) -> Iterator[Link]:
     provider, fabric = adapter.model if adapter.model in BY_LIBFABRIC else "verbs", None
     is_for_nccl = any(unit.name == adapter.name for unit in job.used_by(NCCL, ADAPTERS))
     if job.used_gpus and is_for_nccl and software.collectives:
-        nccl = software.imported(software.collectives) if ".so" in software.collectives[-8:] else None
-        is_from_rocm = bool(job.units(AMD_GPUS, GIVEN))
-        loaded = (
-            software.loader.load(nccl, given=_in_process(software)) if nccl and not is_from_rocm else None
-        )
-        yield loaded and lack_in(loaded), "NCCL will not load"
-        is_demanded = job.settings.get("NCCL_NET", "ib").lower() not in ("ib", "socket")
-        needs_plugin = is_demanded or (provider != "verbs" and job.node_count != 1)
-        if needs_plugin and not software.may_set("NCCL_NET_PLUGIN"):
-            plugin = _plugin(job, software, nccl, "librccl-net" if is_from_rocm else "libnccl-net")
-            outcome = "NCCL will fail" if is_demanded else _SLOW
+        if not job.units(AMD_GPUS, GIVEN) and (nccl := _nccl(software)):
+            yield lack_in(software.loader.load(nccl, given=in_process(software))), "NCCL will not load"
+        if needs_plugin(job, adapter):
+            plugin = _plugin(job, software)
+            outcome = "NCCL will fail" if _demands_plugin(job) else _SLOW
             if isinstance(plugin, Lack):
                 yield plugin, outcome
             elif plugin:
-                fabric = plugin.libraries.get(_FABRIC)
+                fabric = plugin.libraries.get(FABRIC)
                 yield None if fabric or provider == "verbs" else _of_another_network(plugin), outcome
     # Programs may reach another copy by RPATH, so the loader's counts only where a setting speaks to it.
     if not fabric and provider in job.settings.get("FI_PROVIDER", "").lower().replace(";", ",").split(","):
-        fabric = software.in_use(_FABRIC) if LIBFABRIC.carries(adapter, bool(job.gpus)) else None
+        fabric = software.in_use(FABRIC) if LIBFABRIC.carries(adapter, bool(job.gpus)) else None
     if fabric:
-        yield lack_in(software.loader.load(fabric, given=_in_process(software))), "libfabric will not load"
+        yield lack_in(software.loader.load(fabric, given=in_process(software))), "libfabric will not load"
         yield _provider_lack(job, software, fabric, provider), "libfabric will not find it"
     if provider == "verbs" and job.used_by(UCX, ADAPTERS) and _is_for_ucx(job, software):
         yield _ucx_module_lack(job, software, "ib"), "UCX will not find it"
@@ -62,23 +56,59 @@ def _is_for_ucx(job: Job, software: Software) -> bool:
     return bool(job.steps(UCX, ADAPTERS)) or any(map(software.packages, UCX_PACKAGES))
 
 
-def _in_process(software: Software) -> list[str]:
+def _nccl(software: Software) -> Library | None:
+    return software.imported(software.collectives) if ".so" in software.collectives[-8:] else None
+
+
+def _demands_plugin(job: Job) -> bool:
+    return job.settings.get("NCCL_NET", "ib").lower() not in ("ib", "socket")
+
+
+def needs_plugin(job: Job, adapter: Unit) -> bool:
+    """A script of the image's may choose one that is not known here."""
+    is_needed = _demands_plugin(job) or (adapter.model in BY_LIBFABRIC and job.node_count != 1)
+    return is_needed and not (job.software and job.software.may_set("NCCL_NET_PLUGIN"))
+
+
+def in_process(software: Software | None) -> list[str]:
+    if not software:
+        return list(_WITH_THE_GPU)
     cuda = [numbers(torch.cuda)[:1] for torch in software.torches]
     runtimes = [f"libcudart.so.{major}{'.0' * (major == 11)}" for each in cuda for major in each]
     hip = [f"libamdhip64.so.{major}" for torch in software.torches for major in numbers(torch.hip)[:1]]
     return [*_WITH_THE_GPU, *runtimes, *hip]
 
 
-def _plugin(job: Job, software: Software, nccl: Library | None, stem: str) -> Loaded | Lack | None:
-    """Returns the first plugin that loads, or why none does. Each NCCL tries one of these names."""
-    written = job.settings.get("NCCL_NET_PLUGIN")
-    if written == "STATIC_PLUGIN" or stem in software.image.env.get("LD_PRELOAD", ""):
+def _plugin_stem(job: Job) -> str:
+    return "librccl-net" if job.units(AMD_GPUS, GIVEN) else "libnccl-net"
+
+
+def plugin_names(job: Job) -> list[str] | None:
+    """Each NCCL tries one of these. None if the plugin is in the process already."""
+    written, stem = job.settings.get("NCCL_NET_PLUGIN"), _plugin_stem(job)
+    if written == "STATIC_PLUGIN" or stem in job.settings.get("LD_PRELOAD", ""):
         return None
-    entries = (written or "").split(",")[:16]
-    names = [f"{stem}.so"] if written is None else [n for e in entries for n in (e, f"{stem}-{e}.so") if e]
-    names += ["libnccl-net.so"] * (written is None and stem != "libnccl-net")
-    found = filter(None, (software.loader.find(name, nccl) for name in names))
-    tried = [software.loader.load(each, given=_in_process(software)) for each in found]
+    if written is None:
+        return list(dict.fromkeys([f"{stem}.so", "libnccl-net.so"]))
+    return [name for entry in written.split(",")[:16] if entry for name in (entry, f"{stem}-{entry}.so")]
+
+
+def plugin_files(job: Job, software: Software) -> list[Library]:
+    nccl = _nccl(software)
+    return list(filter(None, (software.loader.find(name, nccl) for name in plugin_names(job) or ())))
+
+
+def fabric_of_plugin(job: Job, software: Software) -> list[str]:
+    plugins = [each for each in plugin_files(job, software) if FABRIC in each.links.needed]
+    return [found.path for each in plugins[:1] if (found := software.loader.find(FABRIC, each))]
+
+
+def _plugin(job: Job, software: Software) -> Loaded | Lack | None:
+    """Returns the first plugin that loads, or why none does."""
+    written, stem, nccl = job.settings.get("NCCL_NET_PLUGIN"), _plugin_stem(job), _nccl(software)
+    if (names := plugin_names(job)) is None:
+        return None
+    tried = [software.loader.load(each, given=in_process(software)) for each in plugin_files(job, software)]
     if tried:
         return next((each for each in tried if not each.lack), None) or _off_path(software, tried[0])
     directories = (f"{prefix}/{lib}" for prefix in _PLUGIN_PREFIXES for lib in LIB_NAMES)
@@ -117,7 +147,7 @@ def _provider_lack(job: Job, software: Software, fabric: Library, provider: str)
     file, written = f"lib{provider}-fi.so", job.settings.get("FI_PROVIDER_PATH")
     directories = written.lstrip("@").split(":") if written else [f"{fabric.directory}/libfabric"]
     found = (software.loader.find(path, fabric) for path in (*(f"{top}/{file}" for top in directories), file))
-    lacks = [lack_in(software.loader.load(each, given=[_FABRIC, *_WITH_THE_GPU])) for each in found if each]
+    lacks = [lack_in(software.loader.load(each, given=[FABRIC, *_WITH_THE_GPU])) for each in found if each]
     # Intel MPI names its own providers, and finds them through a script.
     is_vendors = any(name.endswith("-fi.so") for name in software.image.entries(f"{fabric.directory}/prov"))
     if is_vendors or not all(lacks):
@@ -143,6 +173,6 @@ def _ucx_module_lack(job: Job, software: Software, module: str) -> Lack | None:
     found = filter(None, (software.loader.find(f"{top}/libuct_{module}.so.0", core) for top in directories))
     beside = software.loader.load(core)
     for each in found:
-        return lack_in(software.loader.load(each, beside, _in_process(software)))
+        return lack_in(software.loader.load(each, beside, in_process(software)))
     clause = f"the image's UCX in {shown(core.directory)} has no {module} module"
     return Lack(clause, f"use a UCX that was built with {'verbs' if module == 'ib' else module}")

@@ -50,11 +50,15 @@ def in_hosts_mount_namespace(pid: int | str) -> bool:
         return False  # Whoever may not look at init cannot mount in its namespace either.
 
 
-def enter(pid: int, *kinds: str) -> None:
-    fds = [
+def open_namespaces(pid: int, *kinds: str) -> list[int]:
+    """Leaves out those that are ours already."""
+    return [
         os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in kinds if not shares_namespace(pid, kind)
     ]
-    for fd in fds:
+
+
+def enter(pid: int, *kinds: str) -> None:
+    for fd in open_namespaces(pid, *kinds):
         syscalls.setns(fd)
         os.close(fd)
 

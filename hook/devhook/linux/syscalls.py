@@ -9,9 +9,10 @@ MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
 MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 1 << 5, 1 << 12, 1 << 14, 1 << 18, 1 << 19
 CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
 CAP_DAC_OVERRIDE, CAP_IPC_LOCK = 1, 14
+PR_SET_PDEATHSIG, PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 24, 36, 38
 
 _NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
-_AT_FDCWD = -100
+_AT_FDCWD, _MNT_DETACH = -100, 2
 # No crossing of mounts, no symbolic links, and only beneath.
 _RESOLVE_PLAINLY = 0x01 | 0x04 | 0x08
 # No link of /proc's that jumps, and the directory as the root.
@@ -40,6 +41,21 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     names = source.encode(*_NAMES) or None, target.encode(*_NAMES), kind.encode() or None
     if libc.mount(*names, ctypes.c_ulong(flags), options.encode() or None):
         checked(-1, "mount")
+
+
+def detach(target: str) -> None:
+    checked(libc.umount2(target.encode(*_NAMES), _MNT_DETACH), "umount")
+
+
+def pivot_here() -> None:
+    """Makes the working directory the root of the mount namespace, and lets go of the old one."""
+    checked(libc.pivot_root(b".", b"."), "pivot_root")
+    detach(".")
+    os.chdir("/")
+
+
+def prctl(option: int, value: int) -> None:
+    checked(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))), "prctl")
 
 
 def open_plainly(directory: int, path: str, flags: int) -> int:

@@ -40,6 +40,8 @@ class Config(NamedTuple):
     # Each one's path and arguments. The first are those that run before the root is entered, in order.
     hooks: tuple[tuple[str, ...], ...]
     container_hooks: tuple[tuple[str, ...], ...]
+    # Where its startContainer hook expects the probe, or "" if it has no such hook.
+    probe_place: str
     annotations: Mapping[str, str]
     namespaces: frozenset[str]
     uid_map: IdMap
@@ -81,6 +83,7 @@ def read_config(config: Json) -> Config:
         shm_options=tuple({_mount(each)[0]: each.get("options") for each in mounts}.get("/dev/shm") or ()),
         hooks=_hooks(hooks.get("prestart")) + _hooks(hooks.get("createRuntime")),
         container_hooks=_hooks(hooks.get("createContainer")),
+        probe_place=next(filter(None, map(probe_place, _hooks(hooks.get("startContainer")))), ""),
         annotations=config.get("annotations") or {},
         namespaces=frozenset(each["type"] for each in linux.get("namespaces") or ()),
         uid_map=_id_map(linux.get("uidMappings")),
@@ -129,6 +132,11 @@ def is_our_hook(hook: tuple[str, ...]) -> bool:
     return hook[0].endswith("/devhook/oci-hook") or (
         "devhook" in hook_names([hook]) and hook[-1] == "prestart"
     )
+
+
+def probe_place(hook: tuple[str, ...]) -> str:
+    place, _, program = "".join(hook[2:3]).rpartition("/")
+    return place if (program, *hook[3:]) == ("devhook", "probe") else ""
 
 
 def cdi_devices(config: Config) -> list[str]:

@@ -20,6 +20,7 @@ SpecEdits = dict[str, list[Json]]
 
 EDITS_KEY, EDITS_FILE = "devhookEdits", "devhook-edits.json"
 DEVICES, RULES, HOOKS = "linux.devices", "linux.resources.devices", "hooks.createRuntime"
+START_HOOKS = "hooks.startContainer"
 
 # No engine writes a device's keys in this order.
 _OUR_DEVICE_KEYS = ["path", "major", "minor", "type", "fileMode", "uid", "gid"]
@@ -129,7 +130,7 @@ def entries_at(bundle: Bundle, path: str) -> list[Json]:
 
 def _is_edits(value: object) -> bool:
     return isinstance(value, dict) and all(
-        path in (DEVICES, RULES, HOOKS)
+        path in (DEVICES, RULES, HOOKS, START_HOOKS)
         and isinstance(entries, list)
         and all(isinstance(e, dict) for e in entries)
         for path, entries in value.items()

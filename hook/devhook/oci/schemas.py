@@ -61,7 +61,9 @@ CONFIG = published(
                 )
             ),
             "hooks": nullable(
-                record({"prestart": _HOOKS, "createRuntime": _HOOKS, "createContainer": _HOOKS})
+                record(
+                    dict.fromkeys(("prestart", "createRuntime", "createContainer", "startContainer"), _HOOKS)
+                )
             ),
             "annotations": _ANNOTATIONS,
             "linux": nullable(_LINUX),

@@ -1,8 +1,13 @@
 """A plan as edits to an OCI spec, for the runtime wrapper, CDI and the agent alike."""
 
+import sys
+
 from devhook.linux.child import SYSTEM_DIRECTORIES, own_command
 from devhook.model import Json
 from devhook.model.device import Node
+from devhook.oci.caller import VM_RUNTIMES
+from devhook.oci.config import Config, probe_place
+from devhook.policy import Policy
 
 HOOK_TIMEOUT = 60
 _IF_INSTALLED = ["/bin/sh", "-c", '[ ! -e "$1" ] || exec "$@"', "devhook"]
@@ -27,6 +32,25 @@ def agents_hook(command: list[str]) -> Json:
 
 def is_agents_hook(hook: Json) -> bool:
     return (hook.get("args") or [])[: len(_IF_INSTALLED)] == _IF_INSTALLED
+
+
+def relay_entries(config: Config, policy: Policy, runtime: str) -> list[Json]:
+    """Returns the hook that runs the test inside the container, if the build and the container allow one."""
+    from devhook.probe import GLIBC, IN_DEV, IN_PROC, LOADER, as_it_is
+
+    is_guest = config.is_for_vm or any(name in runtime for name in (*VM_RUNTIMES, "gvisor"))
+    has_proc = any(path == "/proc" for path, *_ in config.mounts)
+    if config.probe_place or is_guest or not (has_proc and getattr(sys, "frozen", False)):
+        return []
+    place = IN_DEV if config.is_on_tmpfs(IN_DEV) else IN_PROC
+    argv = [f"{place}/{LOADER}", f"{place}/devhook", "probe"]
+    env = {"LD_LIBRARY_PATH": f"{place}/{GLIBC}", **as_it_is(argv[1])}
+    variables = [f"{name}={value}" for name, value in env.items()]
+    return [{**_hook(argv), "env": variables, "timeout": policy.test_seconds + HOOK_TIMEOUT}]
+
+
+def is_relay(hook: Json) -> bool:
+    return bool(probe_place((hook["path"], *(hook.get("args") or ()))))
 
 
 def _hook(argv: list[str]) -> Json:

@@ -25,7 +25,12 @@ def with_job(plan: Plan, inventory: Inventory, target: Target, open_image: Image
     if target.caller.purpose not in (START, CHECK) or not target.caller.judges_job:
         return plan
     try:
-        return _judged(plan, inventory, target, open_image)
+        job, observation = job_of(plan, inventory, target, open_image)
+        families = (family for family in FAMILIES if job.container.units(family.name, GIVEN))
+        own = [
+            (check, observation(family.name)) for family in families for check in family.steps().job_checks
+        ]
+        return plan.then(judge(job, own), unused=job.unused)
     except Exception as error:
         cause = explain(error) if isinstance(error, OSError) else unexpected(error)
         return plan.then(
@@ -33,7 +38,10 @@ def with_job(plan: Plan, inventory: Inventory, target: Target, open_image: Image
         )
 
 
-def _judged(plan: Plan, inventory: Inventory, target: Target, open_image: ImageSource) -> Plan:
+def job_of(
+    plan: Plan, inventory: Inventory, target: Target, open_image: ImageSource
+) -> tuple[Job, Callable[[str], Observation]]:
+    """Returns with it the way to what is seen of any family."""
     spec, caller, _ = target
     observed = {seen.grant.family: seen for seen in plan.observations}
     roles = {family_named(name).role for name in observed}
@@ -78,10 +86,7 @@ def _judged(plan: Plan, inventory: Inventory, target: Target, open_image: ImageS
         plan.condition.redirecting,
         plan.findings,
     )
-    families = (family for family in FAMILIES if units(family.name, GIVEN))
-    own = [(check, observation(family.name)) for family in families for check in family.steps().job_checks]
-    job = Job(inventory.host, container)
-    return plan.then(judge(job, own), unused=job.unused)
+    return Job(inventory.host, container), observation
 
 
 def _devices(seen: Observation, which: str, is_planned: bool) -> list[Device]:

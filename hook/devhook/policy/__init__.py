@@ -17,6 +17,7 @@ from devhook.policy.migration import MOVED_LEVELS, moved_levels
 POLICY_PATH = "/etc/devhook/policy.toml"
 # The Helm chart's, which its agent leaves beside its own copy of the packaged build.
 CLUSTER_POLICY = "cluster-policy.json"
+MAX_TEST_SECONDS = 3600
 
 _TOP: Json = {
     "hosts": Setting([]),
@@ -25,6 +26,8 @@ _TOP: Json = {
     "allow_namespaces": Setting([]),
     "require_lasting": Setting(True),
     "show_warnings": Setting(True),
+    "test_at_start": Setting(False),
+    "test_seconds": Setting(60),
     "kubernetes": {"hide_sysfs": Setting(False), "tune": Setting(False)},
 }
 
@@ -47,6 +50,10 @@ class Policy:
         self.defaults = {each.variable: each._replace(is_default=True) for each in parsed if each}
         self.require_lasting: bool = top["require_lasting"]
         self.show_warnings: bool = top["show_warnings"]
+        self.test_at_start: bool = top["test_at_start"]
+        self.test_seconds: int = top["test_seconds"]
+        if not 0 < self.test_seconds <= MAX_TEST_SECONDS:
+            raise BadInput(f"{name}: test_seconds: {self.test_seconds} is not from 1 to {MAX_TEST_SECONDS}")
         self.hides_in_pods: bool = top["kubernetes"]["hide_sysfs"]
         self.tunes_pods: bool = top["kubernetes"]["tune"]
         self.expect: dict[str, int] = top["expect"]

@@ -5,6 +5,7 @@ from devhook.families import FAMILIES
 from devhook.formats.schema import COUNT, FLAG, TEXT, array, mapping, nullable, one_of, record, whole
 from devhook.model import Json
 from devhook.model.caller import DEVHOOK, EARLIER, LATER, NOBODY
+from devhook.probe import FAILED, PASSED, UNTRIED
 from devhook.records.schemas import MESSAGE
 from devhook.survey import DENIED, FAULTY, OK, TAKEN
 
@@ -13,6 +14,7 @@ _FINDINGS = array(
     whole(subject=TEXT, problem=TEXT, remedy=TEXT, check=TEXT, fault=one_of(NODE, IMAGE, REQUEST))
 )
 _NODES = array(whole(path=TEXT, major=COUNT, minor=COUNT))
+_OUTCOME = one_of(PASSED, FAILED, UNTRIED)
 _DIFFERENCE = whole(family=TEXT, device=TEXT, fact=TEXT, value=TEXT, usual=TEXT)
 _MESSAGES = array(whole(**MESSAGE["properties"], uid=COUNT))
 
@@ -50,6 +52,7 @@ def output_schemas() -> dict[str, Json]:
         check=_MAYBE_TEXT,
         fault=_MAYBE_TEXT,
     )
+    tested = whole(subject=TEXT, outcome=_OUTCOME, passed=_TEXTS, step=_MAYBE_TEXT, error=TEXT, remedy=TEXT)
     return {
         "list": whole(devices=array(record(every_device | some_devices, *every_device))),
         "plan": whole(
@@ -62,6 +65,7 @@ def output_schemas() -> dict[str, Json]:
             givers=array(whole(family=TEXT, giver=one_of(DEVHOOK, EARLIER, LATER, NOBODY), reason=TEXT)),
         ),
         "check": whole(usable=_TEXTS, problems=_FINDINGS, warnings=_FINDINGS),
+        "test": whole(outcome=_OUTCOME, devices=array(tested)),
         "doctor": whole(healthy=FLAG, findings=array(row)),
         "why": whole(refusals=_MESSAGES, warnings=_MESSAGES),
         "ps": whole(containers=array(container)),

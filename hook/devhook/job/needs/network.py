@@ -46,7 +46,7 @@ def _spans_nodes(job: Job) -> bool:
     return job.node_count > 1
 
 
-def _direct_adapters(job: Job) -> list[Unit]:
+def direct_adapters(job: Job) -> list[Unit]:
     """Returns the adapters that are to reach GPU memory."""
     is_off = job.node_count == 1 or is_set("NCCL_NET_GDR_LEVEL", "0", "LOC")(job)
     if is_off or not job.computes or not any(gpu.has_gpudirect for gpu in job.used_gpus):
@@ -68,13 +68,13 @@ def _has_dma_buf(host: Host) -> bool:
 
 def _lacks_peer_memory(job: Job) -> bool:
     """The drivers of EFA and Slingshot reach GPU memory by themselves."""
-    needs_it = any(adapter.model not in BY_LIBFABRIC for adapter in _direct_adapters(job))
+    needs_it = any(adapter.model not in BY_LIBFABRIC for adapter in direct_adapters(job))
     return needs_it and bool(job.units(NVIDIA_GPUS, GIVEN)) and not any(map(job.host.stat, _PEER_MEMORY))
 
 
 def _redirecting(job: Job) -> str:
     """Where a monitor runs, it has told already."""
-    adapters = [each.device for each in _direct_adapters(job)] if job.container.redirecting is None else []
+    adapters = [each.device for each in direct_adapters(job)] if job.container.redirecting is None else []
     return first_redirecting(job.host, adapters, [gpu.device for gpu in job.used_gpus], None)
 
 

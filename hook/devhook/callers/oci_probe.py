@@ -1,0 +1,140 @@
+"""The test under an OCI runtime, which runs probe/relay.py as a process of the container at `start`.
+
+The hook has ended by then. So it leaves a process behind, which reads the results, judges and records them,
+takes the probe's files out of the container, and tells the relay whether the start is to fail.
+"""
+
+import io
+import json
+import os
+import select
+import sys
+import time
+from contextlib import suppress
+
+from devhook.callers.attempt import Attempt
+from devhook.container.oci_access import OciAccess
+from devhook.container.stage import mount_copy, remove_copy, sources
+from devhook.container.stderr import tell_started
+from devhook.errors import DONE, REFUSED, Refusal, explain
+from devhook.linux import process, syscalls
+from devhook.linux.child import run_in_child
+from devhook.linux.files import list_directory
+from devhook.linux.rooted import Root
+from devhook.plan.result import Plan
+from devhook.plan.testing import Test
+from devhook.probe import ANSWER, FAILED, MAX_LINE, ORDER, PATIENCE, REPORT, Order, Result, read_results
+
+_SIGKILL = 9
+_LOOK_EVERY_MS = 250
+
+
+class Probe:
+    """The container's spec has the relay in it, so it cannot start unless `hand_over` is called."""
+
+    def __init__(self, attempt: Attempt, access: OciAccess, place: str) -> None:
+        self.attempt, self.access, self.place = attempt, access, place
+        self.test: Test | None = None
+        self.order = Order((), {}, 0)
+        self.started = process.start_time(access.pid)
+
+    def take(self, test: Test) -> Plan:
+        if not test.trials:
+            return test.judged([])
+        self.test = test
+        self.order = Order(test.trials, self.access.env, test.plan.policy.test_seconds, self.access.cwd)
+        return test.plan
+
+    def hand_over(self) -> None:
+        try:
+            if not getattr(sys, "frozen", False):
+                raise OSError("this hook is not the packaged build's, as its wrapper is")
+            self._stage()
+            if not os.fork():
+                try:
+                    self._await_relay()
+                finally:
+                    os._exit(0)
+        except OSError as error:
+            raise Refusal(f"its test cannot be set up: {explain(error)}", []) from None
+
+    def _stage(self) -> None:
+        files = sources()
+        is_strict = self.test is not None and bool(self.test.impossible("", "").problems)
+        order = json.dumps([self.order, REFUSED if is_strict else DONE])
+
+        def inside(root: Root) -> None:
+            mount_copy(root, self.place, files, self.access.mount_label)
+            with root.open(self.place) as top:
+                with open(os.open(ORDER, os.O_WRONLY | os.O_CREAT, 0o444, dir_fd=top.fd), "w") as file:
+                    file.write(order)
+                os.mkfifo(REPORT, 0o622, dir_fd=top.fd)
+                os.mkfifo(ANSWER, 0o644, dir_fd=top.fd)
+
+        self.access.change(inside)
+        self.above, self.top = self.access.open_root().open(self.place).trail[-2:]
+        self.report = os.open(REPORT, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self.top)
+        self.answer = os.open(ANSWER, os.O_RDWR | os.O_NONBLOCK, dir_fd=self.top)
+        self.namespaces = process.open_namespaces(self.access.pid, "user", "mnt")
+
+    def _await_relay(self) -> None:
+        _leave_the_runtime()
+        # All that an attempt prints is for the container's user.
+        sys.stderr = said = io.StringIO()
+        report, has_ended = self._read_report()
+        if not (report or self._runs()):
+            return
+        status = self._judge(report, has_ended)
+        with suppress(OSError):
+            run_in_child(self._unstage, PATIENCE)
+        text = said.getvalue().rstrip()
+        is_told = not text or (self._runs() and tell_started(self.access.pid, text, is_refusal=bool(status)))
+        with suppress(OSError):
+            os.write(self.answer, bytes([status]) + (b"" if is_told else f"{text}\n".encode()[:MAX_LINE]))
+        if status and not has_ended and self._runs():
+            os.kill(self.access.pid, _SIGKILL)
+
+    def _runs(self) -> bool:
+        return process.start_time(self.access.pid) == self.started
+
+    def _read_report(self) -> tuple[bytes, bool]:
+        """Says too whether it has ended. The clock starts with the relay, since `start` may come late."""
+        poll, report, deadline = select.poll(), b"", float("inf")
+        poll.register(self.report, select.POLLIN)
+        while time.monotonic() < deadline and len(report) <= MAX_LINE * (len(self.order.trials) + 1):
+            if poll.poll(_LOOK_EVERY_MS):
+                if not (chunk := os.read(self.report, MAX_LINE)):
+                    return report, True
+                report += chunk
+                deadline = min(deadline, time.monotonic() + self.order.seconds + PATIENCE)
+            elif not self._runs():
+                break
+        return report, False
+
+    def _judge(self, report: bytes, has_ended: bool) -> int:
+        if not (test := self.test):
+            return DONE
+        unheard = Result(FAILED, text=f"its own process {'gave no result' if has_ended else 'did not end'}")
+        results = (has_ended and read_results(report, len(test.trials))) or [unheard] * len(test.trials)
+        return self.attempt.again().run(
+            lambda attempt: attempt.conclude(attempt.tested(test, results), test.plan)
+        )
+
+    def _unstage(self) -> None:
+        for fd in self.namespaces:
+            syscalls.setns(fd)
+        # Only an id that the namespace maps may change a directory there.
+        owner = os.fstat(self.top)
+        syscalls.set_file_ids(owner.st_uid, owner.st_gid)
+        remove_copy(self.place, self.top, self.above)
+
+
+def _leave_the_runtime() -> None:
+    """It waits until the hook's pipes are closed. All files that Python has opened are not inheritable."""
+    os.setsid()
+    os.chdir("/")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in map(int, list_directory("/proc/self/fd")):
+        with suppress(OSError):
+            if os.get_inheritable(fd):
+                os.dup2(nothing, fd)

@@ -32,7 +32,7 @@ test-faults: bundle
 	@scripts/setup containers
 	DEVHOOK_TEST_BUILD=packaged DEVHOOK_TEST_EVERY_CALL=1 $(PY) -m pytest -s tests/containers/test_failing_calls.py
 
-test-kernel: .venv/ready
+test-kernel: bundle
 	@scripts/setup kernel
 	$(PY) -m pytest tests/kernel
 

@@ -24,6 +24,7 @@ from tests.support.busy_node import add_ended_jobs, add_histories
 from tests.support.images import SITE, Tree
 from tests.support.machine import GUARD, PROGRAM, SYSTEM_PATH, USER, SimulatedMachine
 from tests.support.oci import Bundle
+from tests.support.probed import furnish, stand_in
 from tests.support.server import Node, server
 from tests.support.tools import REPO, TOOLS
 from tests.support.verbs import add_verbs
@@ -372,6 +373,41 @@ def time_gpus(rounds):
         )
 
 
+def probe_cases(machine, count):
+    """The stand-in for libibverbs takes no time, so all that is added is devhook's."""
+    request, cases = {"RDMA_VISIBLE_DEVICES": "all"}, {}
+    for asking in ({}, {"DEVHOOK_TEST": "1"}):
+        for route in ("wrapper", "podman's script", "enroot"):
+            bundle = with_pytorch(Bundle(machine, **request, **asking))
+            furnish(machine, bundle.rootfs)
+            if route == "enroot":
+                case = enroot_case(machine, bundle.rootfs, request | asking)
+            else:
+                flags = {"wrapper": [], "podman's script": ["--devhook-only-test"] if asking else None}[route]
+                if flags is not None:
+                    bundle.runtime[:1] = [
+                        f"{PROGRAM}-runtime",
+                        f"--devhook-runtime={bundle.runtime[0]}",
+                        *flags,
+                    ]
+                argv, config = bundle.save("true"), f"{bundle.directory}/config.json"
+                # An engine writes the spec anew for each start.
+                machine.run("cp", config, f"{config}.new", check=True)
+                case = {"argv": argv, "prepare": ["cp", f"{config}.new", config]}
+            name = f"{route}, {count} of {count}"
+            cases |= {f"{name}, added by the test": case | {"less": name}} if asking else {name: case}
+    machine.write("/srv/work/lib/libibverbs.so.1", stand_in())
+    return cases | {
+        f"test, {count} adapters": {"argv": [PROGRAM, "test"], "env": {"LD_LIBRARY_PATH": "/srv/work/lib"}}
+    }
+
+
+def time_test(rounds):
+    for count in (1, 16):
+        machine = machine_for(host_with(count))
+        measure(machine, probe_cases(machine, count), rounds // 2)
+
+
 def time_commands(rounds):
     for count, share in ((8, 3), (1024, 15)):
         machine = machine_for(host_with(count))
@@ -426,6 +462,7 @@ PARTS = {
     "adapters": time_adapters,
     "engines": time_engines,
     "gpus": time_gpus,
+    "test": time_test,
     "commands": time_commands,
     "monitor": time_monitor,
 }

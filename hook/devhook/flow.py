@@ -74,11 +74,6 @@ def is_of_concern(request: Request, target: Target) -> bool:
     return bool(policy.defaults) or hides_adapters(policy, target)
 
 
-def wants_test(request: Request, policy: Policy) -> bool:
-    """For a container that is of concern. Its variables cannot spare it a test that the policy asks for."""
-    return request.tests or policy.test_at_start
-
-
 def judge_failure(cause: str, request: Request | None, target: Target) -> Problem:
     """Says what follows for a start in which devhook itself could not go on. Its request may be unknown."""
     policy, stance = usable_policy(), SERVING

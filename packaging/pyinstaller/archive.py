@@ -21,6 +21,7 @@ _CHEAPER = {
     "functools": (LIGHT.stem, {"cache", "cached_property", "lru_cache", "partial"}),
     "contextlib": (LIGHT.stem, {"suppress"}),
     "collections.abc": ("_collections_abc", None),
+    "signal": ("_signal", {"SIG_DFL", "SIGPIPE", "SIGXFSZ", "signal"}),
     "datetime": ("_datetime", None),
 }
 _LAZY = {"re": re, "string": string}

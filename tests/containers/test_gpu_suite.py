@@ -1,5 +1,6 @@
 """`make test-gpu` itself, on simulated hosts. Stand-ins do the GPU's part, so this says nothing of CUDA."""
 
+import os
 import re
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 from devhook.samples.builder import DRIVER_VERSION, SimulatedHost
 from tests.support.driver import compiled
 from tests.support.machine import PROGRAM
-from tests.support.tools import REPO, need
+from tests.support.probed import stand_in
+from tests.support.tools import BUILD, REPO, need
 
 BDF = "0000:41:00.0"
 NVIDIA_SMI = "#!/bin/sh\n# A stand-in.\n[ -w /dev/nvidia0 ] && echo {uuid}\n"
@@ -34,7 +36,7 @@ def suite(machine, *steps, **env):
     for path in (*REPO.glob("tests/gpu/**/*.p[yt]*"), REPO / "tests/support/syscalls.py"):
         if path.suffix != ".pyc":
             machine.write(f"{top}/{path.relative_to(REPO)}", path.read_bytes())
-    machine.write(f"{top}/dist/devhook/devhook", f'#!/bin/sh\nexec {PROGRAM} "$@"\n', 0o755)
+    machine.run("sh", "-c", f"mkdir -p {top}/dist; ln -sfn {os.path.dirname(PROGRAM)} {top}/dist/devhook")
     python = machine.path(machine.python).readlink()
     return machine.run(python, "-S", "-m", "tests.gpu", *steps, cwd=top, env=env)
 
@@ -85,3 +87,14 @@ def test_wrong_result_fails_it_and_so_does_a_missing_runc(machine):
     done = suite(machine, RUNC="/absent/runc")
     assert (done.returncode, outcomes(done)) == (1, {"set-up": "failed"})
     assert "needs runc" in done.stdout
+
+
+@pytest.mark.skipif(BUILD != "packaged", reason="only the packaged build runs inside an image")
+def test_the_step_for_devhook_test(machine):
+    done = suite(machine, "test")
+    assert outcomes(done)["test"] == "failed" and "failed its test" in done.stdout
+
+    machine.write(f"/usr/lib64/libcuda.so.{DRIVER_VERSION}", stand_in(), 0o755)
+    machine.write("/srv/work/lib/libcuda.so.1", stand_in())
+    done = suite(machine, "test", LD_LIBRARY_PATH="/srv/work/lib")
+    assert (done.returncode, outcomes(done)["test"]) == (0, "ok"), done.stdout + done.stderr

@@ -21,7 +21,7 @@ from .hosts import MULTIARCH
 ROUTES = ("hook", "wrapper", "enroot")
 every_route = pytest.mark.parametrize("route", ROUTES)
 LOADER = "ld-linux-x86-64.so.2"
-GLIBC = (LOADER, "libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1")
+GLIBC = (LOADER, "libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1", "libutil.so.1")
 COMPAT = "/usr/local/cuda/compat"
 
 

@@ -48,11 +48,15 @@ class Rig:
         return self.output(python("driverless"), gpus=None)
 
     @contextmanager
-    def start(self, argv, gpus, uid=0, name="step"):
+    def start(self, argv, gpus, uid=0, name="step", tested=False):
         self.started += 1
-        container = Container(self.runc, f"devhook-gpu-{os.getpid()}-{self.started}-{name}")
+        runc, config = self.runc, _config(argv, gpus, uid)
+        if tested:
+            runc = [f"{DEVHOOK}-runtime", f"--devhook-runtime={runc[0]}", *runc[1:]]
+            config["process"]["env"].append("DEVHOOK_TEST=1")
+        container = Container(runc, f"devhook-gpu-{os.getpid()}-{self.started}-{name}")
         self.roots.make(container.bundle)
-        container.start(_config(argv, gpus, uid))
+        container.start(config)
         try:
             yield container
         finally:

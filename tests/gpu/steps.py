@@ -49,6 +49,17 @@ def health(rig):
     return f"no finding, and NVML tells {', '.join(sorted(answer['gpus'][0]))}"
 
 
+def test(rig):
+    """At a container's start, and then as a command on the host."""
+    with rig.start(["true"], ",".join(rig.gpus), NOBODY, tested=True) as container:
+        status = container.wait(180)
+    require(status == 0 and "[not-tested]" not in container.read("stderr"), container.said())
+    rows = devhook("test")["devices"]
+    ran = [row for row in rows if "kernel" in row["passed"] and row["outcome"] == "passed"]
+    require(len(ran) == len(rig.gpus), f"`devhook test` should run a kernel on each GPU\n{rows}")
+    return f"each GPU passes: {', '.join(ran[0]['passed'])}"
+
+
 def torch_compile(rig):
     return rig.output(python("pytorch", "compile"), rig.gpu, seconds=TORCH_SECONDS)
 
@@ -64,6 +75,7 @@ STEPS = {
     "non-root": non_root,
     "refusal": refusal,
     "health": health,
+    "test": test,
     "power": power,
     "torch-compile": torch_compile,
     "nccl": nccl,

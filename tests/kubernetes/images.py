@@ -3,10 +3,12 @@
 import shutil
 import sysconfig
 
+from tests.support.probed import stand_in
 from tests.support.tools import REPO, need
-from tests.support.verbs import LIBRARIES, add_verbs
+from tests.support.verbs import LIBIBVERBS, LIBRARIES, add_verbs
 
 JOB, GPU_JOB, AGENT = "localhost/job:1", "localhost/gpu-job:1", "localhost/devhook"
+PROBED_JOB = "localhost/probed-job:1"
 PODMAN = "podman --storage-driver=vfs --cgroup-manager=cgroupfs --events-backend=none"
 # What the agent's real base has, as far as the agent needs it.
 SYSTEM_LIBRARIES = (
@@ -16,11 +18,11 @@ SYSTEM_LIBRARIES = (
     "libpthread.so.0",
     "librt.so.1",
     "libutil.so.1",
-    "libz.so.1",
 )
 CONTAINERFILES = {
     JOB: 'FROM scratch\nCOPY . /\nENV PATH=/bin\nCMD ["sleep", "9999"]\n',
     GPU_JOB: f"FROM {JOB}\nENV NVIDIA_VISIBLE_DEVICES=all\n",
+    PROBED_JOB: f"FROM {JOB}\nCOPY stand-in {LIBIBVERBS}\n",
 }
 # Stands in for the next release, whose build differs.
 NEXT_RELEASE = f"FROM {AGENT}:1\nCOPY bin/true /usr/lib/devhook/news\n"
@@ -31,6 +33,7 @@ def build_images(node):
     need("podman")
     rootfs = node.image()
     add_verbs(node, rootfs)
+    node.write(f"{rootfs}/stand-in", stand_in())
     for name in SYSTEM_LIBRARIES:
         shutil.copy(f"/lib/{sysconfig.get_config_var('MULTIARCH')}/{name}", node.path(f"{rootfs}{LIBRARIES}"))
 

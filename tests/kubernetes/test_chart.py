@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 
 from .chart import HOST_DIRECTORY, NAMESPACE
 from .cluster import MEMLOCK_KIB, PARTIAL, WHOLE, Pod
-from .images import GPU_JOB
+from .images import GPU_JOB, PROBED_JOB
 
 FIRST = {"uverbs0", "rdma_cm"}
 FIRST_ENTRIES = {"mlx5_0", "uverbs0", "umad0", "issm0"}
@@ -199,6 +199,26 @@ def test_partial_allocation_gets_an_event_and_is_refused_unless_policy_only_repo
     refused.await_event("DeviceRefusal", "/dev/infiniband/rdma_cm is missing")
     assert "rdma_cm is missing" in chart.devhook("why", f"default/{refused.name}").stdout
     assert (reported.status()["restartCount"], len(reported.events())) == (0, 1)
+
+
+def test_pod_is_tested_before_its_job(chart, cluster):
+    """The first image's libibverbs is a stand-in. The second's is real, and finds no driver."""
+    chart.apply(ENFORCING)
+    passed = Pod(cluster, WHOLE, image=PROBED_JOB, DEVHOOK_TEST="1", STAND_IN_LOG="/tmp/calls")
+    assert (
+        passed.running().exec("until [ ! -e /dev/.devhook ]; do sleep 0.1; done; cat /tmp/calls").stdout
+        == "open mlx5_0\n"
+    )
+    assert "not-tested" not in str(passed.events())
+
+    chart.apply(ENFORCING | {"test_at_start": True})
+    refused, without = Pod(cluster, WHOLE), Pod(cluster, image=GPU_JOB)
+
+    refused.await_event("DeviceRefusal", "mlx5_0 failed its test at the step")
+    eventually(
+        lambda: "failed its test" in refused.kubectl("logs", refused.name, check=False).stdout, "its log"
+    )
+    assert without.running().events() == []
 
 
 def test_upgrade_checks_every_pod_on_the_way_and_leaves_one_build(chart, cluster):

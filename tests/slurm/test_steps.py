@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 
 from tests.support.machine import USER
+from tests.support.probed import LOG, TESTED, furnish
 from tests.support.waiting import eventually
 
 AUTO = {"NVIDIA_VISIBLE_DEVICES": "all", "MELLANOX_VISIBLE_DEVICES": "auto"}
@@ -159,3 +160,16 @@ def test_memlock_is_judged_by_the_submitters_limit(cluster):
     assert done.stdout == "64\n", done.stderr
     said = cluster.nodes[0].devhook("why", cluster.last_job(), user=USER).stdout
     assert "64 KiB" in said and "PropagateResourceLimitsExcept" in said
+
+
+def test_a_step_is_tested_in_its_first_task(cluster):
+    """Its libraries are stand-ins."""
+    for machine in cluster.machines:
+        furnish(machine, cluster.pyxis.enroot.rootfs, "libibverbs.so.1")
+    command = cluster.pyxis.srun("-n2", script=f"cat {LOG}")
+    asking = {"MELLANOX_VISIBLE_DEVICES": "0", **TESTED, "ENROOT_ROOTFS_WRITABLE": "y"}
+
+    assert cluster.submit(*command, **asking).stdout == "open mlx5_0\n" * 2
+
+    done = cluster.submit(*command, **asking, STAND_IN="crash")
+    assert done.returncode and "failed its test at the step `open`: it was killed by signal 11" in done.stderr

@@ -41,7 +41,7 @@ def enter_job(user, rootfs):
     syscalls.unshare(syscalls.CLONE_NEWUSER | syscalls.CLONE_NEWNS)
     for name, text in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {user} 1")):
         Path("/proc/self", name).write_text(text)
-    for source, target in ((rootfs, rootfs), ("/sys", f"{rootfs}/sys")):
+    for source, target in ((rootfs, rootfs), *((top, rootfs + top) for top in ("/sys", "/proc"))):
         syscalls.mount(source, target, flags=syscalls.MS_BIND | syscalls.MS_REC)
     syscalls.mount("tmpfs", f"{rootfs}/dev", "tmpfs")
 

@@ -7,7 +7,7 @@ from devhook.agent.messages import NRI
 from devhook.callers.oci_target import target_of
 from devhook.errors import explain
 from devhook.families import FAMILIES, family_named, variables
-from devhook.flow import is_of_concern, wants_test
+from devhook.flow import is_of_concern
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux import process
@@ -40,8 +40,9 @@ def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -
     has_hook, policy = any(map(is_our_hook, config.hooks)), usable_policy()
     adjust = NRI.Adjustment() if has_hook else hook_only(command)
     # Another install's hook may not know how to put the probe in.
-    if not has_hook and wants_test(Request(env), policy):
-        adjust.hooks.startContainer.extend(map(_as_hook, relay_entries(config, policy, pod.runtime_handler)))
+    if not has_hook:
+        relays = relay_entries(config, Request(env), policy, pod.runtime_handler)
+        adjust.hooks.startContainer.extend(map(_as_hook, relays))
     if policy.tunes_pods:
         try:
             holds_adapter, tuning = run_in_child(lambda: _tuning(Request(env), policy, target), _TIME_LIMIT)

@@ -20,7 +20,7 @@ from devhook.errors import (
     printable,
     shorten,
 )
-from devhook.flow import judge_failure, run, wants_test
+from devhook.flow import judge_failure, run
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux import process
@@ -92,7 +92,7 @@ class Attempt:
         self.tell = access.tell if policy.show_warnings else None
         inventory, container = Inventory(Host()), LiveContainer(access, target.spec)
         plan = run(inventory, request, policy, target, container)
-        if wants_test(request, policy) and not plan.problems:
+        if (request.tests or policy.test_at_start) and not plan.problems:
             from devhook.plan.testing import prepare_test
 
             plan = tester(prepare_test(plan, inventory, target, container.open_image))

@@ -72,7 +72,6 @@ def enroot(debug: bool = False) -> int:
 def _tested(attempt: Attempt, test: "Test", access: Access, spec: Spec) -> Plan:
     from devhook.callers.enroot_probe import run_as_the_job
     from devhook.linux.child import callers_environment, find_program
-    from devhook.probe import Order
 
     if not getattr(sys, "frozen", False):
         return test.impossible(*NOT_PACKAGED)
@@ -81,7 +80,7 @@ def _tested(attempt: Attempt, test: "Test", access: Access, spec: Spec) -> Plan:
         return test.impossible("enroot has yet to mount some of its files", "put enroot-mount in /usr/bin")
     # pyxis gives a task its own variables too, over which the image's win.
     env = {**callers_environment(), **access.env} if os.environ.get("SLURM_JOB_ID") else access.env
-    order = Order(test.trials, env, test.plan.policy.test_seconds)
+    order = test.order(env, "/")
     mount_command = [program, "--root", access.rootfs, *fstabs] if program and fstabs else []
     return attempt.tested(test, run_as_the_job(order, access, spec, mount_command))
 

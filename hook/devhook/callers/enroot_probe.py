@@ -23,7 +23,7 @@ def run_as_the_job(order: Order, access: Access, spec: Spec, mount_command: Sequ
     files = sources()
 
     def enter() -> None:
-        syscalls.unshare(syscalls.CLONE_NEWNS)
+        syscalls.unshare(syscalls.CLONE_NEWNS | syscalls.CLONE_NEWCGROUP)
         syscalls.mount("", "/", flags=syscalls.MS_PRIVATE | syscalls.MS_REC)
         if mount_command and (done := run_program(list(mount_command), PATIENCE))[0]:
             raise OSError(done[1])

@@ -18,7 +18,6 @@ from devhook.container.stage import mount_copy, remove_copy, sources
 from devhook.container.stderr import tell_started
 from devhook.errors import DONE, REFUSED, Refusal, explain
 from devhook.linux import process, syscalls
-from devhook.linux.child import run_in_child
 from devhook.linux.files import list_directory
 from devhook.linux.rooted import Root
 from devhook.plan.result import Plan
@@ -42,7 +41,7 @@ class Probe:
         if not test.trials:
             return test.judged([])
         self.test = test
-        self.order = Order(test.trials, self.access.env, test.plan.policy.test_seconds, self.access.cwd)
+        self.order = test.order(self.access.env, self.access.cwd)
         return test.plan
 
     def hand_over(self) -> None:
@@ -84,15 +83,15 @@ class Probe:
         report, has_ended = self._read_report()
         if not (report or self._runs()):
             return
-        status = self._judge(report, has_ended)
-        with suppress(OSError):
-            run_in_child(self._unstage, PATIENCE)
-        text = said.getvalue().rstrip()
-        is_told = not text or (self._runs() and tell_started(self.access.pid, text, is_refusal=bool(status)))
-        with suppress(OSError):
-            os.write(self.answer, bytes([status]) + (b"" if is_told else f"{text}\n".encode()[:MAX_LINE]))
-        if status and not has_ended and self._runs():
+        status, text = self._judge(report, has_ended), said.getvalue().rstrip()
+        if self._runs() and text and tell_started(self.access.pid, text, is_refusal=bool(status)):
+            text = ""
+        if self._runs() and status and not has_ended:
             os.kill(self.access.pid, _SIGKILL)
+        answer = bytes([status]) + f"{text}\n".lstrip().encode(errors="replace")[:MAX_LINE]
+        with suppress(OSError):
+            self._unstage()
+        os.write(self.answer, answer)
 
     def _runs(self) -> bool:
         return process.start_time(self.access.pid) == self.started
@@ -121,6 +120,7 @@ class Probe:
         )
 
     def _unstage(self) -> None:
+        """There is no way back from the container's namespaces."""
         for fd in self.namespaces:
             syscalls.setns(fd)
         # Only an id that the namespace maps may change a directory there.

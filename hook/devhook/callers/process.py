@@ -1,7 +1,7 @@
 """`check`'s route: a process that already runs, judged as a start that named its devices would be."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from devhook.checks.inside import Views, others_nodes
@@ -98,6 +98,9 @@ class RunningProcess(Container):
         request = Request({**env, **dict.fromkeys(variables(), "")})
         self.target = Target(spec, caller)
         plan = run(inventory, request, policy, self.target, self)
+        if parts := frozenset(() if self.is_other else _parts_that_open(plan)):
+            self.target = Target(spec._replace(given=Given(spec.given.paths | parts)), caller)
+            plan = run(inventory, request, policy, self.target, self)
         findings = [Finding(Check(*check), *rest)._replace(origin=BY_VARIABLE) for check, *rest in mismatches]
         return [name for _, name, _ in usable], plan.then(findings)
 
@@ -125,3 +128,10 @@ class RunningProcess(Container):
             return work(Host())
 
         return run_in_child(inside, _TIME_LIMIT)
+
+
+def _parts_that_open(plan: Plan) -> Iterator[str]:
+    """Yields the nodes of each, such as a MIG instance. Only the whole device shows."""
+    for device in (device for grant in plan.grants for device in grant.scan.devices if device.part_of):
+        if not any(node.fault or node.denial for node in device.nodes):
+            yield from (node.path for node in device.nodes)

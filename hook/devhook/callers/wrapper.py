@@ -1,9 +1,9 @@
 """devhook-runtime: stands in for runc or crun, and passes on every call that it has no part in."""
 
 import os
-import signal
 import sys
 from contextlib import suppress
+from signal import SIG_DFL, SIGPIPE, SIGXFSZ, signal
 
 from devhook.errors import BAD_INPUT, explain, printable
 from devhook.linux.child import callers_environment, find_program
@@ -14,10 +14,14 @@ from devhook.oci.runtime_argv import RuntimeCall
 # A link, not a policy key: a container that asks for nothing must start even if the policy is broken.
 RUNTIME_LINK = "/etc/devhook/runtime"
 RUNTIME_FLAG = "--devhook-runtime="
+# podman's script puts it second.
+_ONLY_TEST_FLAG = "--devhook-only-test"
 
 
 def wrap(arguments: list[str]) -> int:
     """Returns only if the real runtime is not run."""
+    if only_tests := arguments[1:2] == [_ONLY_TEST_FLAG]:
+        del arguments[1]
     chosen = [word for word in RuntimeCall(arguments).globals if word.startswith(RUNTIME_FLAG)]
     for word in chosen:
         arguments.remove(word)
@@ -34,7 +38,11 @@ def wrap(arguments: list[str]) -> int:
         env[notes.VARIABLE] = notes.directory_for(env)
     if call.command == "start":
         _show_warnings(notes.Note(notes.directory_for(env), call.container))
-    if call.command in ("create", "run", "restore", "update") and not {"-h", "--help"} & set(call.rest):
+    if only_tests:
+        from devhook.callers.wrapper_relay import add_relay
+
+        add_relay(call, runtime)
+    elif call.command in ("create", "run", "restore", "update") and not {"-h", "--help"} & set(call.rest):
         if status := _edit(call, runtime, env):
             return status
         arguments = [*call.globals, call.command, *call.rest]
@@ -72,5 +80,5 @@ def default_runtime() -> str:
 
 def _restore_signals() -> None:
     """Python ignores these two, and the container would inherit that."""
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    for number in (SIGPIPE, SIGXFSZ):
+        signal(number, SIG_DFL)

@@ -11,7 +11,7 @@ from devhook.container.base import Container
 from devhook.container.preview import Preview
 from devhook.errors import REFUSE, REQUEST, BadInput
 from devhook.families import all_checks, family_named
-from devhook.flow import is_of_concern, judge_failure, run, wants_test
+from devhook.flow import is_of_concern, judge_failure, run
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux import process
@@ -100,11 +100,7 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bo
     if needs_hook and not any(map(is_our_hook, config.hooks)):
         # The hook makes the nodes too. The runtime would follow an image's link into a volume to make them.
         edits[HOOKS] = [hook_entry()]
-    if (
-        needs_hook
-        and wants_test(request, policy)
-        and (relay := relay_entries(config, policy, " ".join(names)))
-    ):
+    if needs_hook and (relay := relay_entries(config, request, policy, " ".join(names))):
         edits[START_HOOKS] = relay
     save(bundle, edits)
     return pinned

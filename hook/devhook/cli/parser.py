@@ -17,10 +17,19 @@ SCHEMAS = (
 )
 
 
+class _Formatter(argparse.HelpFormatter):
+    """argparse makes one for each option, and would load shutil to ask for the terminal's width."""
+
+    def __init__(self, prog: str) -> None:
+        columns = os.get_terminal_size(1).columns if os.isatty(1) else 0
+        super().__init__(prog, width=(columns or 80) - 2)
+
+
 def build_parser(only: str = "") -> argparse.ArgumentParser:
     """Returns a parser for just one command, which is quicker to make, or for all if `only` names none."""
     parser = argparse.ArgumentParser(
         prog="devhook",
+        formatter_class=_Formatter,
         description="Gives a container all of its RDMA, GPU and vGPU devices, or refuses to start it.",
         epilog="Exit status: 0 done, 1 refused or unhealthy, 2 bad usage or unreadable input.",
     )
@@ -32,7 +41,9 @@ def build_parser(only: str = "") -> argparse.ArgumentParser:
     ) -> argparse.ArgumentParser | None:
         if only not in ("", name):
             return None
-        sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        sub = commands.add_parser(
+            name, help=text, description=f"{text[0].upper()}{text[1:]}.", formatter_class=_Formatter
+        )
         sub.set_defaults(action=action)
         if json:
             sub.add_argument("--json", action="store_true", help="print JSON")

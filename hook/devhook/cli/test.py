@@ -20,10 +20,11 @@ _COLOURS = {PASSED: "ok", FAILED: "error", UNTRIED: "warning"}
 def run(options: Namespace) -> int:
     inventory, policy = open_leniently(options)
     this = RunningProcess(inventory.host, None, is_live=True)
+    this.has_job = False  # Its libraries will speak for themselves.
     _, plan = this.check(inventory, policy)
     test = prepare_test(plan, inventory, this.target, this.open_image)
-    if is_a_guess := not test.trials and not any(item.device.kind == "gpu" for item in test.items):
-        test = Test(plan, [*test.items, any_nvidia_gpu()])
+    if is_a_guess := not test.items:
+        test = Test(plan, test.job, [any_nvidia_gpu()])
     outcomes = test.outcomes(
         run_order(Order(test.trials, callers_environment(), options.timeout or policy.test_seconds))
     )

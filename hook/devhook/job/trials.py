@@ -71,14 +71,15 @@ def _gpus(job: Job) -> Iterator[Item]:
 
 def _by_cuda(job: Job, gpu: Unit, trial: Trial) -> Item:
     trial = trial._replace(libraries=["libcuda.so.1"])
-    if gpu.device.part_of:
+    if gpu.device.part_of and len(job.gpus) > 1:
         if not gpu.keys:
-            return Item(gpu.device, None, "the UUID by which CUDA knows it is not known")
+            remedy = "select the instances by UUID in NVIDIA_VISIBLE_DEVICES"
+            return Item(gpu.device, None, "CUDA tells MIG instances apart only by their UUIDs", remedy)
         uuid = gpu.keys[0].lower().replace("mig", "MIG").replace("gpu", "GPU")
         trial = trial._replace(name="0", options={"alone": uuid})
-    elif gpu.device.bdf and "CUDA_VISIBLE_DEVICES" not in job.settings:
+    elif not (gpu.device.part_of or "CUDA_VISIBLE_DEVICES" in job.settings):
         # With that variable, only CUDA is certain which GPUs its numbers stand for.
-        trial = trial._replace(name=gpu.device.bdf)
+        trial = trial._replace(name=gpu.device.bdf or trial.name)
     return Item(gpu.device, trial)
 
 

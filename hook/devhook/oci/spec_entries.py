@@ -8,6 +8,7 @@ from devhook.model.device import Node
 from devhook.oci.caller import VM_RUNTIMES
 from devhook.oci.config import Config, probe_place
 from devhook.policy import Policy
+from devhook.request import Request
 
 HOOK_TIMEOUT = 60
 _IF_INSTALLED = ["/bin/sh", "-c", '[ ! -e "$1" ] || exec "$@"', "devhook"]
@@ -34,8 +35,10 @@ def is_agents_hook(hook: Json) -> bool:
     return (hook.get("args") or [])[: len(_IF_INSTALLED)] == _IF_INSTALLED
 
 
-def relay_entries(config: Config, policy: Policy, runtime: str) -> list[Json]:
-    """Returns the hook that runs the test inside the container, if the build and the container allow one."""
+def relay_entries(config: Config, request: Request, policy: Policy, runtime: str) -> list[Json]:
+    """Returns the hook that runs the test inside the container, if one is wanted and can run there."""
+    if not (request.tests or policy.test_at_start):
+        return []
     from devhook.probe import GLIBC, IN_DEV, IN_PROC, LOADER, as_it_is
 
     is_guest = config.is_for_vm or any(name in runtime for name in (*VM_RUNTIMES, "gvisor"))

@@ -1,9 +1,10 @@
 """The test of a container's devices: the order for the probe, and the plan in the light of its results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from devhook.inventory import Inventory
 from devhook.job import NOT_TESTED
+from devhook.job.context import Job
 from devhook.job.outcomes import finding_of
 from devhook.job.trials import Item, items_of
 from devhook.model.checks import CONTAINER, Finding
@@ -11,13 +12,19 @@ from devhook.plan.job import job_of
 from devhook.plan.observing import ImageSource
 from devhook.plan.result import Plan
 from devhook.plan.target import Target
-from devhook.probe import FAILED, PASSED, UNTRIED, Result, Trial
+from devhook.probe import FAILED, GLIBC_PARTS, PASSED, START, UNTRIED, Order, Result, Trial
 
 
 class Test:
-    def __init__(self, plan: Plan, items: Sequence[Item]) -> None:
-        self.plan, self.items = plan, items
+    def __init__(self, plan: Plan, job: Job, items: Sequence[Item]) -> None:
+        self.plan, self.job, self.items = plan, job, items
         self.trials: list[Trial] = [item.trial for item in items if item.trial]
+
+    def order(self, env: Mapping[str, str], cwd: str) -> Order:
+        """For a container, whose image may lack parts of glibc."""
+        loader = self.job.software.loader if self.job.software else self.job.second_loader
+        lacks = [part for part in GLIBC_PARTS if not loader.find(part)]
+        return Order(self.trials, env, self.plan.policy.test_seconds, cwd, lacks)
 
     def outcomes(self, results: Sequence[Result]) -> list[tuple[Item, Result]]:
         """Takes a result for each trial, and returns one for each item."""
@@ -39,6 +46,8 @@ class Test:
         return finding_of(item, result, self.plan.caller.advice)
 
     def judged(self, results: Sequence[Result]) -> Plan:
+        if results and all(each[:2] == (UNTRIED, (START,)) for each in results):
+            return self.impossible(results[0].text, "")
         lacking = [
             self.finding(item, result)
             for item, result in self.outcomes(results)
@@ -58,4 +67,5 @@ class Test:
 
 def prepare_test(plan: Plan, inventory: Inventory, target: Target, open_image: ImageSource) -> Test:
     held = [device for seen in plan.observations for device in seen.held]
-    return Test(plan, items_of(job_of(plan, inventory, target, open_image)[0], held))
+    job, _ = job_of(plan, inventory, target, open_image)
+    return Test(plan, job, items_of(job, held))

@@ -52,6 +52,8 @@ class Order(NamedTuple):
     env: Mapping[str, str]
     seconds: int
     cwd: str = "."
+    # Those of GLIBC_PARTS that the image lacks.
+    lent: Sequence[str] = ()
 
 
 class Result(NamedTuple):

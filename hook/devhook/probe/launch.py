@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from devhook.errors import explain
 from devhook.linux.child import own_command
-from devhook.probe import FAILED, GLIBC, GLIBC_PARTS, MAX_LINE, UNTRIED, Order, Result, as_it_is, read_results
+from devhook.probe import FAILED, GLIBC, MAX_LINE, UNTRIED, Order, Result, as_it_is, read_results
 from devhook.probe.watching import Child, adopt_orphans, close_other_files, end_descendants, watch
 
 # What the worker has beyond the time limit, to start and to report.
@@ -32,24 +32,18 @@ def run_order(order: Order, place: str = "", enter: Callable[[], None] = lambda:
 
 
 def cannot_start(error: OSError) -> Result:
-    return Result(UNTRIED, text=f"the test cannot start its processes: {explain(error)}")
+    return Result(UNTRIED, text=f"the probe cannot start its processes: {explain(error)}")
 
 
 def _results(order: Order, place: str, enter: Callable[[], None]) -> list[Result]:
     adopt_orphans()
-    lent: list[str] = []
-    while True:
-        worker = _run_worker(order, place, enter, lent)
-        lacking = [part for part in GLIBC_PARTS if f"{part}: cannot open" in worker.last_words]
-        if worker.report or not place or not (lacking := [part for part in lacking if part not in lent]):
-            break
-        lent += lacking
+    worker = _run_worker(order, place, enter)
     if results := read_results(worker.report, len(order.trials)):
         return results
     if worker.report or isinstance(worker.ending, str) or (worker.ending or 0) < 0:
         result = Result(FAILED, text=with_last_words(worker.how_it_ended, worker))
     else:
-        result = Result(UNTRIED, text=f"the test cannot run in this image: {worker.last_words}")
+        result = Result(UNTRIED, text=f"the probe does not start in this image: {worker.last_words}")
     return [result] * len(order.trials)
 
 
@@ -57,14 +51,12 @@ def with_last_words(text: str, child: Child) -> str:
     return f"{text}, after printing: {child.last_words}" if child.last_words else text
 
 
-def _run_worker(order: Order, place: str, enter: Callable[[], None], lent: list[str]) -> Child:
+def _run_worker(order: Order, place: str, enter: Callable[[], None]) -> Child:
     command, env = [f"{place}/devhook"] if place else own_command(), {**order.env, **_QUIET}
     if getattr(sys, "frozen", False):
         env |= as_it_is(command[0])
-    if lent:
-        env["LD_PRELOAD"] = " ".join(
-            [*(f"{place}/{GLIBC}/{part}" for part in lent), env.get("LD_PRELOAD", "")]
-        )
+    if lent := [f"{place}/{GLIBC}/{part}" for part in order.lent]:
+        env["LD_PRELOAD"] = " ".join([*lent, env.get("LD_PRELOAD", "")])
     arguments = [*command, "probe", "work", str(order.seconds), *map(json.dumps, order.trials)]
 
     def become_worker() -> None:

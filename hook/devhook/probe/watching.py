@@ -53,8 +53,9 @@ class Child:
     def stop(self, reason: str) -> None:
         if self.ending is None:
             self.ending = reason
-            with suppress(OSError):
-                os.killpg(self.pid, _SIGKILL)
+            for target in (-self.pid, self.pid):
+                with suppress(OSError):
+                    os.kill(target, _SIGKILL)
 
     @property
     def how_it_ended(self) -> str:
@@ -71,7 +72,7 @@ class Child:
 
 def _become_child(work: Callable[[], object], report: int, printed: int) -> None:
     try:
-        os.setsid()
+        os.setpgid(0, 0)
         nothing, writer = os.pipe()
         os.close(writer)
         # By way of copies, since any of them may be a standard stream's number.

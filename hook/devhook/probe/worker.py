@@ -9,7 +9,7 @@ from functools import partial
 from devhook.errors import unexpected
 from devhook.probe import CUDA, FABRIC, FAILED, HIP, MAX_LINE, PASSED, START, UNTRIED, VERBS, Result, Trial
 from devhook.probe.launch import cannot_start, with_last_words
-from devhook.probe.watching import REPORT_FD, Child, close_other_files, watch
+from devhook.probe.watching import REPORT_FD, Child, watch
 from devhook.probe.ways import Failed, Steps, Untried
 
 
@@ -50,7 +50,6 @@ def _way_of(trial: Trial) -> Callable[[Trial], Steps]:
 
 def _report(way: Callable[[Trial], Steps], trial: Trial) -> None:
     """Names each step before it is taken, in case that never ends."""
-    close_other_files()
     os.set_inheritable(REPORT_FD, False)
     own = os.getpid()
 

@@ -47,17 +47,22 @@ class Observation(NamedTuple):
         return {name for name, outcome, convinces in verdicts if outcome.status or not convinces}
 
 
+def pingpong_script(gid_index: int, buffer_size: int = 4096, patience: int = 60) -> str:
+    pingpong = f"ibv_rc_pingpong -g {gid_index} -s {buffer_size} -n 3 -e"
+    return f"""{_FUNCTIONS}
+        patience={patience}
+        report pingpong converse "{pingpong}" "{pingpong} 127.0.0.1"
+    """
+
+
 def observe(bundle, rxe, buffer_size: int = 4096, patience: int = 60) -> Observation:
     """Run the programs in one container. As in most jobs, none is told which device to use.
 
     One that has not ended after `patience` seconds has failed.
     """
-    pingpong = f"ibv_rc_pingpong -g {rxe.gid_index} -s {buffer_size} -n 3 -e"
     rping = f"rping -a {rxe.address} -C 1 -v"
-    done = bundle.run(f"""{_FUNCTIONS}
-        patience={patience}
+    done = bundle.run(f"""{pingpong_script(rxe.gid_index, buffer_size, patience)}
         report devinfo ibv_devinfo
-        report pingpong converse "{pingpong}" "{pingpong} 127.0.0.1"
         report rping converse "{rping} -s" "{rping} -c"
     """)
     # Shown with a failure.

@@ -32,7 +32,7 @@ class Library:
                 errors[name] = str(error)
         # What is wrong with one that is there says more than that another is not.
         damaged = (text for name, text in errors.items() if not text.startswith(f"{name}: cannot open"))
-        raise Failed(next(damaged, errors[names[0]]))
+        raise Failed(next(damaged, errors[next((name for name in names if ".so" in name), names[0])]))
 
     def has(self, function: str) -> bool:
         return hasattr(self._loaded, function)

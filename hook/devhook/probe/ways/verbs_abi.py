@@ -36,7 +36,7 @@ Operations = struct(
     "ibv_context_ops", _before=c_void_p * 11, poll_cq=c_void_p, _between=c_void_p * 13, post_send=c_void_p
 )
 Context = struct("ibv_context", device=c_void_p, ops=Operations)
-DeviceAttributes = struct("ibv_device_attr", _before=c_char * 226, phys_port_cnt=c_uint8, _rest=_SPARE)
+DeviceAttributes = struct("ibv_device_attr", _before=c_char * 227, phys_port_cnt=c_uint8, _rest=_SPARE)
 Port = struct(
     "ibv_port_attr",
     state=c_int,

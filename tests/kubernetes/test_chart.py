@@ -214,7 +214,7 @@ def test_pod_is_tested_before_its_job(chart, cluster):
     chart.apply(ENFORCING | {"test_at_start": True})
     refused, without = Pod(cluster, WHOLE), Pod(cluster, image=GPU_JOB)
 
-    refused.await_event("DeviceRefusal", "mlx5_0 failed its test at the step")
+    refused.await_event("DeviceRefusal", "(mlx5_0): it failed its test at the step")
     eventually(
         lambda: "failed its test" in refused.kubectl("logs", refused.name, check=False).stdout, "its log"
     )

@@ -6,7 +6,7 @@ from devhook.callers.process import RunningProcess
 from devhook.cli.options import open_leniently
 from devhook.cli.printing import paint, print_json
 from devhook.errors import DONE, REFUSED, Problem, printable
-from devhook.job.trials import Item, any_nvidia_gpu
+from devhook.job.trials import Item, any_gpu
 from devhook.linux.child import callers_environment
 from devhook.model import Json
 from devhook.plan.testing import Test, prepare_test
@@ -24,7 +24,7 @@ def run(options: Namespace) -> int:
     _, plan = this.check(inventory, policy)
     test = prepare_test(plan, inventory, this.target, this.open_image)
     if is_a_guess := not test.items:
-        test = Test(plan, test.job, [any_nvidia_gpu()])
+        test = Test(plan, test.job, [any_gpu()])
     outcomes = test.outcomes(
         run_order(Order(test.trials, callers_environment(), options.timeout or policy.test_seconds))
     )

@@ -11,7 +11,7 @@ _ON_THE_HOST = "run `devhook test` on the host; dmesg"
 _SANDBOX = "see whether a seccomp profile or SELinux stands in the way; dmesg"
 # By way and step, where "" stands for every way. The route's own advice goes in the braces.
 _CAUSES = {
-    ("", START): (IMAGE, "see what LD_PRELOAD, LD_LIBRARY_PATH and /etc/ld.so.preload bring in"),
+    ("", START): (IMAGE, "look at what the image preloads, and at the seccomp profile"),
     (VERBS, "load"): (IMAGE, "add rdma-core's libraries to the image"),
     (VERBS, "list"): (
         IMAGE,

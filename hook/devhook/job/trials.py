@@ -43,7 +43,7 @@ def items_of(job: Job, held: Sequence[Device]) -> list[Item]:
     return [*items, *_plugin(job)]
 
 
-def any_nvidia_gpu() -> Item:
+def any_gpu() -> Item:
     """For a process in which no GPU shows. CUDA knows best why."""
     return Item(Device("gpu", "CUDA"), Trial(CUDA, ["libcuda.so.1"], "0"))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from devhook.samples.builder import DRIVER_VERSION
-from tests.support.driver import install_libraries, nvml_reports
+from tests.support.driver import compiled, install_libraries, nvml_reports
 from tests.support.enroot import Enroot
 from tests.support.machine import USER
 from tests.support.oci import RUNTIMES, Bundle
@@ -81,6 +81,7 @@ def assert_refused(job, text):
 @pytest.mark.parametrize("route", [*RUNTIMES, "enroot", "real-enroot"])
 def test_a_job_that_passes_starts_as_it_would_without_a_test(machine, route):
     look = "ls -A /dev /proc/tty; busybox cut -d' ' -f5 /proc/self/mountinfo; busybox env; ls /proc/self/fd"
+    look = f"grep -E 'Sig(Blk|Ign)' /proc/$$/status; {look}"
     job = Job(machine, route)
     before = machine.state()
 
@@ -214,6 +215,17 @@ def test_a_library_that_forks_and_works_passes_and_leaves_no_process(machine, ro
     assert about_the_test(done) == []
     assert not job.bundle or "devhook" not in done.stdout
     eventually(lambda: not processes_of(machine), "its processes to end", 5)
+
+
+@packaged
+@every_route
+def test_a_preloaded_library_that_hangs_every_program_is_refused_too(machine, route):
+    machine.set_policy("test_seconds = 1")
+    job = Job(machine, route, RDMA_VISIBLE_DEVICES="mlx5_0")
+    machine.write(f"{job.rootfs}/hang.so", compiled("probed.c", "-shared", "-fPIC", "-DHANGS_WHEN_LOADED"))
+    machine.write(f"{job.rootfs}/etc/ld.so.preload", "/hang.so\n")
+
+    assert_refused(job, "at the step `start`")
 
 
 @packaged

@@ -90,6 +90,10 @@ static void copy(void *target, const void *source, size_t size)
     ((char *)target)[7] += is("corrupt");
 }
 
+#ifdef HANGS_WHEN_LOADED
+__attribute__((constructor)) static void hang(void) { pause(); }
+#endif
+
 /* libibverbs */
 
 static int post_send(struct ibv_qp *pair, struct ibv_send_wr *work, struct ibv_send_wr **bad)

@@ -41,8 +41,8 @@ def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -
     adjust = NRI.Adjustment() if has_hook else hook_only(command)
     # Another install's hook may not know how to put the probe in.
     if not has_hook:
-        relays = relay_entries(config, Request(env), policy, pod.runtime_handler)
-        adjust.hooks.startContainer.extend(map(_as_hook, relays))
+        for relay in relay_entries(config, Request(env), policy, pod.runtime_handler):
+            adjust.hooks.startContainer.add(**relay)
     if policy.tunes_pods:
         try:
             holds_adapter, tuning = run_in_child(lambda: _tuning(Request(env), policy, target), _TIME_LIMIT)
@@ -60,11 +60,8 @@ def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -
 
 def hook_only(command: list[str]) -> Any:
     """These hooks run after all prestart hooks, so devhook sees what a vendor's has given."""
-    return NRI.Adjustment(hooks={"createRuntime": [_as_hook(agents_hook(command))]})
-
-
-def _as_hook(entry: Json) -> Any:
-    return NRI.Hook(**{**entry, "timeout": {"value": entry["timeout"]}})
+    hook = agents_hook(command)
+    return NRI.Adjustment(hooks={"createRuntime": [{**hook, "timeout": {"value": hook["timeout"]}}]})
 
 
 def highest_memlock(runtime_pid: int) -> int:

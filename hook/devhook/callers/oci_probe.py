@@ -18,7 +18,7 @@ from devhook.container.stage import mount_copy, remove_copy, sources
 from devhook.container.stderr import tell_started
 from devhook.errors import DONE, REFUSED, Refusal, explain
 from devhook.linux import process, syscalls
-from devhook.linux.files import list_directory
+from devhook.linux.files import list_directory, read_attribute
 from devhook.linux.rooted import Root
 from devhook.plan.result import Plan
 from devhook.plan.testing import Test
@@ -96,18 +96,25 @@ class Probe:
     def _runs(self) -> bool:
         return process.start_time(self.access.pid) == self.started
 
+    def _has_relay(self) -> bool:
+        """Until its exec, the container's first process has no children but hooks."""
+        tasks = f"/proc/{self.access.pid}/task"
+        return any(read_attribute(f"{tasks}/{task}/children") for task in list_directory(tasks))
+
     def _read_report(self) -> tuple[bytes, bool]:
         """Says too whether it has ended. The clock starts with the relay, since `start` may come late."""
-        poll, report, deadline = select.poll(), b"", float("inf")
+        poll, report, began = select.poll(), b"", time.monotonic()
         poll.register(self.report, select.POLLIN)
-        while time.monotonic() < deadline and len(report) <= MAX_LINE * (len(self.order.trials) + 1):
+        limit = MAX_LINE * (len(self.order.trials) + 1)
+        while time.monotonic() < began + self.order.seconds + PATIENCE and len(report) <= limit:
             if poll.poll(_LOOK_EVERY_MS):
                 if not (chunk := os.read(self.report, MAX_LINE)):
                     return report, True
                 report += chunk
-                deadline = min(deadline, time.monotonic() + self.order.seconds + PATIENCE)
             elif not self._runs():
                 break
+            elif not (report or self._has_relay()):
+                began = time.monotonic()
         return report, False
 
     def _judge(self, report: bytes, has_ended: bool) -> int:

@@ -48,8 +48,8 @@ def relay_entries(config: Config, request: Request, policy: Policy, runtime: str
     place = IN_DEV if config.is_on_tmpfs(IN_DEV) else IN_PROC
     argv = [f"{place}/{LOADER}", f"{place}/devhook", "probe"]
     env = {"LD_LIBRARY_PATH": f"{place}/{GLIBC}", **as_it_is(argv[1])}
-    variables = [f"{name}={value}" for name, value in env.items()]
-    return [{**_hook(argv), "env": variables, "timeout": policy.test_seconds + HOOK_TIMEOUT}]
+    # With a timeout, crun would leave SIGCHLD blocked in the job. callers/oci_probe.py keeps the time.
+    return [{"path": argv[0], "args": argv, "env": [f"{name}={value}" for name, value in env.items()]}]
 
 
 def is_relay(hook: Json) -> bool:

@@ -162,14 +162,26 @@ def test_memlock_is_judged_by_the_submitters_limit(cluster):
     assert "64 KiB" in said and "PropagateResourceLimitsExcept" in said
 
 
-def test_a_step_is_tested_in_its_first_task(cluster):
+def test_a_step_is_tested_once_in_its_first_task(cluster):
     """Its libraries are stand-ins."""
-    for machine in cluster.machines:
-        furnish(machine, cluster.pyxis.enroot.rootfs, "libibverbs.so.1")
-    command = cluster.pyxis.srun("-n2", script=f"cat {LOG}")
-    asking = {"MELLANOX_VISIBLE_DEVICES": "0", **TESTED, "ENROOT_ROOTFS_WRITABLE": "y"}
+    image = cluster.pyxis.another_image(
+        cluster.machines, lambda *at: furnish(*at, "libibverbs.so.1", "libcuda.so.1")
+    )
+    command = cluster.pyxis.srun("-N1", "-n2", "--gpus-per-task=1", script=f"cat {LOG}", image=image)
+    asking = {
+        "NVIDIA_VISIBLE_DEVICES": "all",
+        "MELLANOX_VISIBLE_DEVICES": "0",
+        "ENROOT_ROOTFS_WRITABLE": "y",
+        **TESTED,
+    }
 
-    assert cluster.submit(*command, **asking).stdout == "open mlx5_0\n" * 2
+    done = cluster.submit(*command, **asking)
+    assert done.returncode == 0, done.stderr
+    assert sorted(done.stdout.splitlines()) == ["gpu 0 of 0"] * 2 + ["open mlx5_0"] * 2
+    assert done.stderr.count("it was not tested: it is another task's") == 1
 
-    done = cluster.submit(*command, **asking, STAND_IN="crash")
-    assert done.returncode and "failed its test at the step `open`: it was killed by signal 11" in done.stderr
+    done = cluster.submit(*command, **asking, STAND_IN="crash", STAND_IN_AT="cuInit")
+    assert (
+        done.returncode
+        and "failed its test at the step `initialise`: it was killed by signal 11" in done.stderr
+    )

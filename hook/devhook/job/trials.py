@@ -33,7 +33,7 @@ class Item(NamedTuple):
 
 def items_of(job: Job, held: Sequence[Device]) -> list[Item]:
     """`held` has the container's devices of every family."""
-    items = [*_gpus(job), *(_of_this_task(unit) or _adapter(job, unit) for unit in job.used_adapters)]
+    items = [*_gpus(job), *(_of_another_task(unit) or _adapter(job, unit) for unit in job.used_adapters)]
     used, known = {item.device for item in items}, [unit.device for unit in (*job.gpus, *job.adapters)]
     left_out = (device for device in known if device not in used)
     items += [Item(device, None, "the job's settings leave it out", matters=False) for device in left_out]
@@ -48,7 +48,7 @@ def any_gpu() -> Item:
     return Item(Device("gpu", "CUDA"), Trial(CUDA, ["libcuda.so.1"], "0"))
 
 
-def _of_this_task(unit: Unit) -> Item | None:
+def _of_another_task(unit: Unit) -> Item | None:
     """Returns an item only for a device that the hook's own cgroup denies."""
     if any(node.of_another_task for node in unit.device.nodes[:1]):
         return Item(unit.device, None, "it is another task's", "run `devhook test` in each task")
@@ -57,10 +57,11 @@ def _of_this_task(unit: Unit) -> Item | None:
 
 def _gpus(job: Job) -> Iterator[Item]:
     from_amd, counts = {unit.device for unit in job.units(AMD_GPUS, GIVEN)}, {CUDA: 0, HIP: 0}
-    for gpu in job.used_gpus:
+    # A task's settings count only the GPUs that open for it, and name them all.
+    for gpu in job.gpus if any(map(_of_another_task, job.gpus)) else job.used_gpus:
         if not job.computes:
             yield Item(gpu.device, None, "the container only watches its GPUs", matters=False)
-        elif item := _of_this_task(gpu):
+        elif item := _of_another_task(gpu):
             yield item
         else:
             way = HIP if gpu.device in from_amd else CUDA
@@ -100,7 +101,7 @@ def _nearest(job: Job, gpu: Unit) -> Trial | None:
     def shared_bridges(adapter: Unit) -> int:
         return len({*pci.branch(adapter.device.path)} & {*pci.branch(gpu.device.path)})
 
-    adapters = [unit for unit in direct_adapters(job) if gpu.has_gpudirect and not _of_this_task(unit)]
+    adapters = [unit for unit in direct_adapters(job) if gpu.has_gpudirect and not _of_another_task(unit)]
     return _adapter(job, max(adapters, key=shared_bridges)).trial if adapters else None
 
 

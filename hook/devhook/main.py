@@ -42,6 +42,10 @@ def _dispatch() -> None:
         case ["--version"]:
             # `doctor` and `install` run this, to see that an engine could run the hook.
             print(f"devhook {__version__}")
+        case ["test", *_] as arguments:
+            from devhook.cli.parser import run
+
+            _leave(run(arguments))  # A job is waiting for this one too.
         case ["slurm", *_] as arguments:
             try:
                 from devhook.cli.parser import run

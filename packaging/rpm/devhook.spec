@@ -16,7 +16,6 @@ Packager:       %{devhook_packager}
 # The bundle's libraries are private: they must neither be offered to other packages nor required of them.
 AutoReqProv:    no
 Requires:       glibc >= %{devhook_glibc}
-Requires:       libz.so.1()(64bit)
 Requires:       grep
 Recommends:     libudev.so.1()(64bit)
 

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from devhook.samples.builder import DRIVER_VERSION
+from devhook.probe import PATIENCE
+from devhook.samples.builder import DRIVER_VERSION, SimulatedHost
+from tests.support import elf
 from tests.support.driver import compiled, install_libraries, nvml_reports
 from tests.support.enroot import Enroot
-from tests.support.machine import USER
+from tests.support.machine import GUARD, USER
 from tests.support.oci import RUNTIMES, Bundle
 from tests.support.podman import PAIRS
 from tests.support.probed import LOG, TESTED, about_the_test, calls, furnish, stand_in
@@ -171,8 +173,8 @@ def test_under_enroot_it_has_none_of_the_hooks_capabilities_or_files(machine):
     assert {f"Cap{kind}:\t{0:016}" for kind in ("Prm", "Eff", "Bnd", "Amb")} <= {*job.calls}
     assert "NoNewPrivs:\t1" in job.calls
 
-    job.env |= {"STAND_IN": "loads", "STAND_IN_LOADS": "/usr/lib/devhook/_internal/libz.so.1"}
-    assert_refused(job, "libz.so.1: cannot open")
+    job.env |= {"STAND_IN": "loads", "STAND_IN_LOADS": "/usr/lib/devhook/_internal/libssl.so.3"}
+    assert_refused(job, "libssl.so.3: cannot open")
 
 
 MISCHIEF = {
@@ -259,10 +261,61 @@ def test_an_image_without_glibc_is_told_that_it_was_not_tested(machine, route):
 
 
 @packaged
-def test_the_builds_own_libraries_do_not_stand_in_for_the_images(machine):
-    job = Job(machine, STAND_IN="loads", STAND_IN_LOADS="libssl.so.3")
+@pytest.mark.parametrize("name", ["libssl.so.3", "libz.so.1", "libffi.so.8"])
+def test_the_builds_own_libraries_do_not_stand_in_for_the_images(machine, name):
+    job = Job(machine, STAND_IN="loads", STAND_IN_LOADS=name)
 
-    assert_refused(job, "libssl.so.3: cannot open")
+    assert_refused(job, f"{name}: cannot open")
+
+
+@packaged
+def test_a_conda_environments_own_copy_is_the_one_that_counts(machine):
+    job = Job(machine, CONDA_PREFIX="/opt/conda")
+    machine.write(
+        f"{job.rootfs}/opt/conda/lib/libibverbs.so.1", elf.library("libibverbs.so.1", ["libnl-3.so.200"])
+    )
+
+    assert_refused(job, "at the step `load`")
+
+
+@packaged
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_other_hooks_neither_double_the_test_nor_use_up_its_time(machine, runtime):
+    machine.set_policy("test_seconds = 1")
+    job, guard = Job(machine, runtime), {"path": GUARD, "env": ["PATH=/usr/bin:/bin"]}
+    slow = {"path": "/bin/sleep", "args": ["sleep", str(PATIENCE + 2)]}
+    job.bundle.hooks = {"prestart": [guard, guard], "startContainer": [slow]}
+
+    done = job.run("ls -A /dev")
+
+    assert (about_the_test(done), job.calls) == ([], OPENED)
+    assert "devhook" not in done.stdout
+
+
+@packaged
+def test_a_privileged_container_is_tested_on_all_that_opens_only_if_it_asks(machine):
+    machine.set_policy("test_at_start = true")
+    for asks, count in (("1", 6), (None, 0)):
+        job = Job(machine, RDMA_VISIBLE_DEVICES=None, DEVHOOK_TEST=asks)
+        job.bundle.privileged().grant(
+            *(f"/dev/infiniband/{each.name}" for each in machine.path("/dev/infiniband").iterdir()),
+            rule=False,
+        )
+
+        assert (about_the_test(job.run()), len(job.calls)) == ([], count)
+
+
+@packaged
+def test_a_port_with_no_cable_is_tested_only_if_it_is_named(simulate):
+    host = SimulatedHost()
+    for function, state in enumerate(("4: ACTIVE", "1: DOWN")):
+        host.mellanox(f"0000:03:00.{function}", state=state)
+    host.files |= {path: "3: Disabled\n" for path in host.files if path.endswith("mlx5_1/ports/1/phys_state")}
+    machine = simulate(host)
+    for request, opened in (("all", OPENED[:1]), ("mlx5_0,mlx5_1", OPENED)):
+        job = Job(machine, RDMA_VISIBLE_DEVICES=request)
+
+        assert (about_the_test(job.run()), job.calls) == ([], opened)
 
 
 @packaged
@@ -278,10 +331,10 @@ def test_unusual_containers(machine, runtime, kind):
     else:
         bundle.privileged() if kind == "privileged" else bundle.in_user_namespace()
 
-    done = job.run("cat /proc/self/mountinfo")
+    done = job.run("cat /proc/self/mountinfo; ls -A /dev")
 
     assert (about_the_test(done), job.calls) == ([], OPENED)
-    assert "_internal" not in done.stdout
+    assert "_internal" not in done.stdout and ".devhook" not in done.stdout
     assert machine.state() == before
 
 
@@ -295,6 +348,7 @@ def test_the_policy_tests_only_containers_with_devices_and_enforce_false_only_wa
     for request in (None, "none"):
         plain = Job(machine, DEVHOOK_TEST=None, RDMA_VISIBLE_DEVICES=request)
         assert (plain.run().stderr, plain.calls) == ("", [])
+        assert "startContainer" not in machine.path(f"{plain.bundle.directory}/config.json").read_text()
 
 
 @packaged
@@ -374,4 +428,4 @@ def test_an_install_by_pip_says_that_it_cannot_test(machine, route):
 def test_a_container_with_no_device_is_told_that_nothing_was_tested(machine, route):
     (warning,) = about_the_test(Job(machine, route, RDMA_VISIBLE_DEVICES=None).run())
 
-    assert "it has no device to test" in warning
+    assert "it was given no device to test" in warning

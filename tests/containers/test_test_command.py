@@ -87,6 +87,14 @@ def test_the_time_limit(machine):
     assert machine.devhook("test", "--timeout=0").returncode == 2
 
 
+def test_it_leaves_alone_the_children_that_a_shell_has_left_it(machine):
+    env = Run(machine, "libibverbs.so.1").env
+
+    done = machine.run("bash", "-c", '"$0" test > >(cat)', PROGRAM, env=env | {"STAND_IN": "daemon"})
+
+    assert (done.returncode, done.stdout.count(": passed: ")) == (0, 6)
+
+
 def test_a_device_that_shows_and_does_not_open_fails(machine):
     machine.path("/dev/infiniband/uverbs2").unlink()
 

@@ -46,13 +46,11 @@ class CleanRoot(Machine):
     def __init__(self, outer):
         super().__init__("/tmp")
         self.outer, self.root = outer, outer.path(ROOT)
-        sysroot, libz = (
-            f"{self.repo}/{need_tool(p).relative_to(REPO)}" for p in ("el8/*/sysroot", "python/lib/libz.so.1")
-        )
+        sysroot = f"{self.repo}/{need_tool('el8/*/sysroot').relative_to(REPO)}"
         script = f"""
             mkdir {ROOT}; mount -t tmpfs root {ROOT}; cd {ROOT}
             mkdir -p bin etc lib64 old run tmp var/lib/dpkg
-            cp -a {sysroot}/lib64/*.so* lib64/; cp {libz} lib64/; ln -s lib64 lib
+            cp -a {sysroot}/lib64/*.so* lib64/; ln -s lib64 lib
             cp {self.repo}/.tools/current/lib/libseccomp.so.2 lib64/  # For runc.
             cp {need("busybox")} bin/; chroot . /bin/busybox --install -s /bin
             for path in /dev /proc /sys {self.repo}; do mkdir -p .$path; mount --rbind $path .$path; done

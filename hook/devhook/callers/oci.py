@@ -66,7 +66,8 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
 def _start(
     attempt: Attempt, request: Request, target: Target, access: OciAccess, place: str, cdi: str
 ) -> None:
-    if place and not cdi:
+    # A hook that is wired in twice finds the probe there.
+    if place and not (cdi or access.open_root().stat(f"{place}/devhook")):
         from devhook.callers.oci_probe import Probe
 
         probe = Probe(attempt, access, place)

@@ -97,9 +97,10 @@ class Probe:
         return process.start_time(self.access.pid) == self.started
 
     def _has_relay(self) -> bool:
-        """Until its exec, the container's first process has no children but hooks."""
+        """It may hang before it has written anything, as for a library that the image preloads."""
         tasks = f"/proc/{self.access.pid}/task"
-        return any(read_attribute(f"{tasks}/{task}/children") for task in list_directory(tasks))
+        children = " ".join(read_attribute(f"{tasks}/{task}/children") for task in list_directory(tasks))
+        return any(read_attribute(f"/proc/{pid}/cmdline").startswith(self.place) for pid in children.split())
 
     def _read_report(self) -> tuple[bytes, bool]:
         """Says too whether it has ended. The clock starts with the relay, since `start` may come late."""

@@ -73,7 +73,7 @@ def _shared_memory(config: Config) -> int | None:
     for _, source, kind in [mount for mount in config.mounts if mount[0] == "/dev/shm"][-1:]:
         if kind != "tmpfs":
             return capacity(source)
-        sizes = [each[5:].lower() for each in config.shm_options if each.startswith("size=")]
+        sizes = [each[5:].lower() for each in config.mount_options["/dev/shm"] if each.startswith("size=")]
         if found := re.fullmatch(r"([0-9]{1,18})([kmgt]?)", "".join(sizes[-1:])):
             return int(found[1]) << 10 * " kmgt".index(found[2] or " ") or None
     return None

@@ -77,6 +77,9 @@ class Software:
     def copies(self, name: str) -> Iterator[Library]:
         """Yields the loader's copy, and then that of each conda prefix, whose programs reach it by RPATH."""
         yield from filter(None, [self.loader.find(name)])
+        yield from self.condas_copies(name)
+
+    def condas_copies(self, name: str) -> Iterator[Library]:
         for prefix in self.prefixes:
             if prefix == self.image.env.get("CONDA_PREFIX") or self.image.exists(f"{prefix}/conda-meta"):
                 yield from filter(None, [self.loader.find(f"{prefix}/lib/{name}")])

@@ -10,6 +10,7 @@ from devhook.job.needs import uses_nccl
 from devhook.job.needs.network import direct_adapters
 from devhook.job.sources import GID_VARIABLES, NCCL
 from devhook.linux.loader import LIB_NAMES
+from devhook.model.checks import PORT_DOWN
 from devhook.model.device import Device
 from devhook.probe import CUDA, FABRIC, HIP, PLUGIN, VERBS, Trial
 
@@ -33,7 +34,7 @@ class Item(NamedTuple):
 
 def items_of(job: Job, held: Sequence[Device]) -> list[Item]:
     """`held` has the container's devices of every family."""
-    items = [*_gpus(job), *(_of_another_task(unit) or _adapter(job, unit) for unit in job.used_adapters)]
+    items = [*_gpus(job), *(_spared(job, unit) or _adapter(job, unit) for unit in job.used_adapters)]
     used, known = {item.device for item in items}, [unit.device for unit in (*job.gpus, *job.adapters)]
     left_out = (device for device in known if device not in used)
     items += [Item(device, None, "the job's settings leave it out", matters=False) for device in left_out]
@@ -53,6 +54,14 @@ def _of_another_task(unit: Unit) -> Item | None:
     if any(node.of_another_task for node in unit.device.nodes[:1]):
         return Item(unit.device, None, "it is another task's", "run `devhook test` in each task")
     return None
+
+
+def _spared(job: Job, adapter: Unit) -> Item | None:
+    """Libraries pass over a port that has no cable, and so does the test, unless `port-down` has spoken."""
+    is_idle = not (adapter.is_up or job.has_said(PORT_DOWN, adapter.device.id))
+    if is_idle and any(other.is_up for other in job.used_adapters):
+        return Item(adapter.device, None, "it has no active port, and the job has others", matters=False)
+    return _of_another_task(adapter)
 
 
 def _gpus(job: Job) -> Iterator[Item]:
@@ -101,23 +110,25 @@ def _nearest(job: Job, gpu: Unit) -> Trial | None:
     def shared_bridges(adapter: Unit) -> int:
         return len({*pci.branch(adapter.device.path)} & {*pci.branch(gpu.device.path)})
 
-    adapters = [unit for unit in direct_adapters(job) if gpu.has_gpudirect and not _of_another_task(unit)]
+    adapters = [unit for unit in direct_adapters(job) if gpu.has_gpudirect and not _spared(job, unit)]
     return _adapter(job, max(adapters, key=shared_bridges)).trial if adapters else None
 
 
 def _adapter(job: Job, unit: Unit) -> Item:
     if unit.model not in BY_LIBFABRIC:
         return Item(
-            unit.device, Trial(VERBS, _copies(job, "libibverbs.so.1"), unit.name, _address(job, unit))
+            unit.device, Trial(VERBS, _library(job, "libibverbs.so.1"), unit.name, _address(job, unit))
         )
     beside_plugin = middleware.fabric_of_plugin(job, job.software) if job.software and job.gpus else []
     by_rpath = (f"/opt/amazon/efa/{lib}/{middleware.FABRIC}" for lib in LIB_NAMES)
-    libraries = [*beside_plugin, *_copies(job, middleware.FABRIC), *by_rpath]
+    libraries = [*beside_plugin, *_library(job, middleware.FABRIC), *by_rpath]
     return Item(unit.device, Trial(FABRIC, libraries, unit.name, {"provider": unit.model}))
 
 
-def _copies(job: Job, soname: str) -> list[str]:
-    return [soname, *(copy.path for copy in (job.software.copies(soname) if job.software else ()))]
+def _library(job: Job, soname: str) -> list[str]:
+    """A conda environment's programs find its own copy first."""
+    in_conda = job.software.condas_copies(soname) if job.software else ()
+    return [copy.path for copy in in_conda][:1] or [soname]
 
 
 def _address(job: Job, unit: Unit) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from devhook.model import Json
@@ -35,8 +35,8 @@ class Config(NamedTuple):
     mount_label: str
     # Each one's destination, source and type.
     mounts: tuple[tuple[str, str, str], ...]
-    # Those of the last mount at /dev/shm.
-    shm_options: tuple[str, ...]
+    # Those of the last mount at each destination.
+    mount_options: Mapping[str, Sequence[str]]
     # Each one's path and arguments. The first are those that run before the root is entered, in order.
     hooks: tuple[tuple[str, ...], ...]
     container_hooks: tuple[tuple[str, ...], ...]
@@ -80,7 +80,7 @@ def read_config(config: Json) -> Config:
         process_label=process.get("selinuxLabel", ""),
         mount_label=linux.get("mountLabel", ""),
         mounts=tuple(map(_mount, mounts)),
-        shm_options=tuple({_mount(each)[0]: each.get("options") for each in mounts}.get("/dev/shm") or ()),
+        mount_options={_mount(each)[0]: each.get("options") or () for each in mounts},
         hooks=_hooks(hooks.get("prestart")) + _hooks(hooks.get("createRuntime")),
         container_hooks=_hooks(hooks.get("createContainer")),
         probe_place=next(filter(None, map(probe_place, _hooks(hooks.get("startContainer")))), ""),

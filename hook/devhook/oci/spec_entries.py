@@ -2,6 +2,7 @@
 
 import sys
 
+from devhook.families import node_prefixes
 from devhook.linux.child import SYSTEM_DIRECTORIES, own_command
 from devhook.model import Json
 from devhook.model.device import Node
@@ -37,7 +38,7 @@ def is_agents_hook(hook: Json) -> bool:
 
 def relay_entries(config: Config, request: Request, policy: Policy, runtime: str) -> list[Json]:
     """Returns the hook that runs the test inside the container, if one is wanted and can run there."""
-    if not (request.tests or policy.test_at_start):
+    if not (request.tests or (policy.test_at_start and _may_have_devices(config, request, policy))):
         return []
     from devhook.probe import GLIBC, IN_DEV, IN_PROC, LOADER, as_it_is
 
@@ -45,11 +46,19 @@ def relay_entries(config: Config, request: Request, policy: Policy, runtime: str
     has_proc = any(path == "/proc" for path, *_ in config.mounts)
     if config.probe_place or is_guest or not (has_proc and getattr(sys, "frozen", False)):
         return []
-    place = IN_DEV if config.is_on_tmpfs(IN_DEV) else IN_PROC
+    place = (
+        IN_DEV if config.is_on_tmpfs(IN_DEV) and "ro" not in config.mount_options.get("/dev", ()) else IN_PROC
+    )
     argv = [f"{place}/{LOADER}", f"{place}/devhook", "probe"]
     env = {"LD_LIBRARY_PATH": f"{place}/{GLIBC}", **as_it_is(argv[1])}
     # With a timeout, crun would leave SIGCHLD blocked in the job. callers/oci_probe.py keeps the time.
     return [{"path": argv[0], "args": argv, "env": [f"{name}={value}" for name, value in env.items()]}]
+
+
+def _may_have_devices(config: Config, request: Request, policy: Policy) -> bool:
+    paths = (*config.devices, *(path for path, *_ in config.mounts))
+    asks = any(not each.none for each in (*request.selections.values(), *policy.defaults.values()))
+    return asks or any(path.startswith(node_prefixes()) for path in paths)
 
 
 def is_relay(hook: Json) -> bool:

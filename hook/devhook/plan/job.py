@@ -39,9 +39,12 @@ def with_job(plan: Plan, inventory: Inventory, target: Target, open_image: Image
 
 
 def job_of(
-    plan: Plan, inventory: Inventory, target: Target, open_image: ImageSource
+    plan: Plan, inventory: Inventory, target: Target, open_image: ImageSource, takes_all: bool = False
 ) -> tuple[Job, Callable[[str], Observation]]:
-    """Returns with it the way to what is seen of any family."""
+    """Returns with it the way to what is seen of any family.
+
+    If it `takes_all`, it counts as given every device that opens, of a family that it does not ask for.
+    """
     spec, caller, _ = target
     observed = {seen.grant.family: seen for seen in plan.observations}
     roles = {family_named(name).role for name in observed}
@@ -58,6 +61,8 @@ def job_of(
 
     @cache
     def units(name: str, which: str) -> Sequence[Unit]:
+        if which == GIVEN and takes_all and not (name in observed and observed[name].terms.selections):
+            return units(name, USABLE)
         if name not in observed and which != ON_HOST:
             prefixes = family_named(name).node_prefixes
             may_open = spec.given.whole_dev or any(path.startswith(prefixes) for path in spec.given.paths)

@@ -60,12 +60,13 @@ class Test:
         if any(item.matters for item in self.items):
             return self.plan.then([NOT_TESTED.finding(CONTAINER, f"it was not tested: {reason}", remedy)])
         nothing = NOT_TESTED.finding(
-            CONTAINER, "it has no device to test", "ask for one, or unset DEVHOOK_TEST"
+            CONTAINER, "it was given no device to test", "ask for one, or unset DEVHOOK_TEST"
         )
         return self.plan.then([nothing] * self.plan.request.tests)
 
 
 def prepare_test(plan: Plan, inventory: Inventory, target: Target, open_image: ImageSource) -> Test:
     held = [device for seen in plan.observations for device in seen.held]
-    job, _ = job_of(plan, inventory, target, open_image)
+    # Only its own variable has a privileged container tested on what it does not name.
+    job, _ = job_of(plan, inventory, target, open_image, target.spec.privileged and plan.request.tests)
     return Test(plan, job, items_of(job, held))

@@ -7,9 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from devhook.errors import explain
-from devhook.linux.child import own_command
+from devhook.linux.child import own_command, run_in_child
 from devhook.probe import FAILED, GLIBC, MAX_LINE, UNTRIED, Order, Result, as_it_is, read_results
-from devhook.probe.watching import Child, adopt_orphans, close_other_files, end_descendants, watch
+from devhook.probe.watching import (
+    Child,
+    adopt_orphans,
+    close_other_files,
+    end_descendants,
+    has_children,
+    watch,
+)
 
 # What the worker has beyond the time limit, to start and to report.
 GRACE = 2
@@ -26,7 +33,10 @@ def run_order(order: Order, place: str = "", enter: Callable[[], None] = lambda:
     if not order.trials:
         return []
     try:
-        return _results(order, place, enter)
+        if not has_children():
+            return _results(order, place, enter)
+        # A shell has left them, and they must not be taken for the libraries'.
+        return [Result(*row) for row in run_in_child(lambda: [(*r,) for r in _results(order, place, enter)])]
     except OSError as error:
         return [cannot_start(error)] * len(order.trials)
 

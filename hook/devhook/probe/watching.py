@@ -118,6 +118,14 @@ def _ready(fds: "dict[int, Child] | set[int]", seconds: float) -> list[int]:
     return [fd for fd, _ in poll.poll(seconds * 1000)]
 
 
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def adopt_orphans() -> None:
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
 

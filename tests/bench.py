@@ -197,8 +197,10 @@ def podman_cases(machine):
     machine.devhook("install", "podman", check=True)
     Note(str(machine.path("/run/devhook/notes")), "served").write(os.getpid())
     resources = machine.write("/tmp/resources.json", json.dumps({"devices": [{"allow": False}]}))
+    (bundle := verbs_bundle(machine)).save("true")
     calls = {
         "a call that is only passed on": ["start", "other"],
+        "create of a container that is not tested": ["create", "--bundle", bundle.directory, "other"],
         "update of a container with devices": ["update", f"--resources={resources}", "served"],
     }
     script = "/usr/local/libexec/devhook/podman-crun"

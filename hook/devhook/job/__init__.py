@@ -67,6 +67,10 @@ class Unit(NamedTuple):
     port: str = ""
 
     @property
+    def is_another_tasks(self) -> bool:
+        return any(node.of_another_task for node in self.device.nodes[:1])
+
+    @property
     def is_up(self) -> bool:
         """A port that cannot be read is taken to be up."""
         ports = [port for port in self.link().ports if self.port in ("", port.number)]

@@ -146,6 +146,8 @@ class Job:
 
     @cached_property
     def used_gpus(self) -> list[Unit]:
+        if any(gpu.is_another_tasks for gpu in self.gpus):
+            return self.gpus  # The settings are those of one task, and each has its own.
         libraries = {"nvidia": CUDA, "amd": ROCM}
         kinds = (
             Kind(GPUS.noun, (family,)) for family in GPUS.families if self.container.units(family, GIVEN)

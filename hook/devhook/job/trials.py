@@ -51,7 +51,7 @@ def any_gpu() -> Item:
 
 def _of_another_task(unit: Unit) -> Item | None:
     """Returns an item only for a device that the hook's own cgroup denies."""
-    if any(node.of_another_task for node in unit.device.nodes[:1]):
+    if unit.is_another_tasks:
         return Item(unit.device, None, "it is another task's", "run `devhook test` in each task")
     return None
 
@@ -66,8 +66,7 @@ def _spared(job: Job, adapter: Unit) -> Item | None:
 
 def _gpus(job: Job) -> Iterator[Item]:
     from_amd, counts = {unit.device for unit in job.units(AMD_GPUS, GIVEN)}, {CUDA: 0, HIP: 0}
-    # A task's settings count only the GPUs that open for it, and name them all.
-    for gpu in job.gpus if any(map(_of_another_task, job.gpus)) else job.used_gpus:
+    for gpu in job.used_gpus:
         if not job.computes:
             yield Item(gpu.device, None, "the container only watches its GPUs", matters=False)
         elif item := _of_another_task(gpu):

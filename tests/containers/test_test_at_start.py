@@ -135,6 +135,19 @@ def test_podman_as_it_is_installed(machine, podman_on, version, runtime, rootles
     assert podman.run("--rm", script="echo ran").stdout == "ran\n"
 
 
+@packaged
+def test_the_command_runs_in_a_container_that_mounts_the_build(machine, podman_on):
+    podman = podman_on(machine)
+    furnish(machine, podman.rootfs, glibc="el8")
+    options = ["--volume=/usr/lib/devhook:/devhook:ro", "--env=MELLANOX_VISIBLE_DEVICES=3,4"]
+
+    done = podman.run(*options, script="/devhook/devhook test")
+
+    assert (done.returncode, re.findall(r"\((\w+)\): passed: ", done.stdout)) == (0, ["mlx5_3", "mlx5_4"]), (
+        done
+    )
+
+
 IDENTITY = "Uid Gid Groups CapInh CapPrm CapEff CapBnd CapAmb NoNewPrivs Seccomp Seccomp_filters"
 
 

@@ -8,6 +8,7 @@ import pytest
 from devhook.samples import amd_slingshot, aws_p4d, gpu_node
 from devhook.samples.builder import SimulatedHost
 from tests.support.hosts import efa
+from tests.support.jobs import T4, node
 from tests.support.machine import PROGRAM
 from tests.support.probed import stand_in
 from tests.support.schemas import SCHEMAS, conforms
@@ -142,6 +143,13 @@ def test_each_gpu_shares_its_memory_with_the_nearest_adapter(gpus):
     assert run.logged("share") == [f"{bdf} with mlx5_{number // 2}" for number, bdf in enumerate(GPUS)]
 
 
+@pytest.mark.parametrize(("gpu", "exported"), [(T4, "77 at 0"), ("gfx942", "78 at 64")])
+def test_without_peer_memory_it_is_shared_as_a_dma_buf(simulate, gpu, exported):
+    run = with_gpus(simulate(node(gpu, "ib")), "libamdhip64.so.6", STAND_IN="dma-buf")
+
+    assert (run.status, run.logged("dma-buf")) == (0, [exported])
+
+
 def test_cuda_says_which_gpus_its_numbers_mean(gpus):
     run = with_gpus(gpus, CUDA_VISIBLE_DEVICES="3,1", NCCL_NET_GDR_LEVEL="0")
 
@@ -162,7 +170,7 @@ def test_mig_instances_count_in_place_of_their_gpu(simulate):
     run = with_gpus(machine)
     assert (run.status, len(run.rows), run.logged("gpu")) == (3, 2, [])
 
-    max(machine.path("/dev/nvidia-caps").iterdir(), key=lambda node: node.stat().st_rdev).unlink()
+    max(machine.path("/dev/nvidia-caps").iterdir(), key=lambda file: file.stat().st_rdev).unlink()
     run = with_gpus(machine)
     assert (run.status, len(run.rows), run.logged("gpu")) == (0, 1, ["0 of"])
 
@@ -177,7 +185,7 @@ def test_mig_instances_count_in_place_of_their_gpu(simulate):
         ("corrupt", "", "failed", "compare", "1 of 2048 bytes are wrong"),
         (
             "fail",
-            "peer-memory",
+            "sharing",
             "failed",
             "gpudirect",
             "with mlx5_0, ibv_reg_mr: Input/output error; and as a",
@@ -223,8 +231,11 @@ def test_nccls_plugin(gpus):
 
 @pytest.mark.parametrize(("host", "provider"), [(efa, "efa"), (aws_p4d, "efa"), (amd_slingshot, "cxi")])
 def test_efa_and_slingshot_go_through_the_real_libfabric(simulate, host, provider):
-    rows = [row for name, row in Run(simulate(host())).rows.items() if name.startswith(provider)]
+    run = Run(simulate(host()), "libcuda.so.1", "libamdhip64.so.6")
 
+    rows = [row for name, row in run.rows.items() if name.startswith(provider)]
+    assert {row["step"] for row in run.rows.values() if row not in rows} <= {"gpudirect"}
+    assert not [row for row in run.rows.values() if "unexpected" in row["error"]]
     assert {(row["step"], row["error"]) for row in rows} == {
         ("list", f"fi_getinfo for {provider}: No data available")
     }

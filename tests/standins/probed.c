@@ -138,7 +138,13 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *address, size_t size, int
 {
     if (size > 4096)
         NOTE("share %s with %s\n", setting("GPU"), context.device->name);
-    return fails(size > 4096 ? "peer-memory" : __func__) ? NULL : &region;
+    return (size > 4096 ? is("dma-buf") || fails("sharing") : FAILS) ? NULL : &region;
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t size, uint64_t at, int fd, int access)
+{
+    NOTE("dma-buf %d at %lu\n", fd, offset);
+    return fails("sharing") ? NULL : &region;
 }
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attributes)
@@ -186,6 +192,7 @@ int cuMemcpyDtoH_v2(void *target, void *source, size_t size) { return copy(targe
 int cuModuleLoadData(void) { return is("no-jit") ? 223 : FAILS; }
 int cuModuleGetFunction(void) { return FAILS; }
 int cuCtxSynchronize(void) { return FAILS; }
+int cuMemGetHandleForAddressRange(int *fd) { return *fd = 77, FAILS; }
 int cuGetErrorName(int status, const char **name) { return *name = "STAND_IN_ERROR", 0; }
 int cuGetErrorString(int status, const char **text) { return *text = "it was told to fail", 0; }
 
@@ -201,6 +208,7 @@ int hipInit(int flags) { return FAILS; }
 int hipSetDevice(int ordinal) { return choose(NULL, ordinal) | FAILS; }
 int hipMalloc(void **memory, size_t size) { return *memory = malloc(size), FAILS; }
 int hipMemcpy(void *target, void *source, size_t size, int kind) { return copy(target, source, size), FAILS; }
+int hsa_amd_portable_export_dmabuf(void *at, size_t size, int *fd, long *offset) { return *fd = 78, *offset = 64, 0; }
 const char *hipGetErrorName(int status) { return "STAND_IN_ERROR"; }
 const char *hipGetErrorString(int status) { return "it was told to fail"; }
 

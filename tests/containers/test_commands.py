@@ -12,6 +12,7 @@ from tests.support.cases import FIFTH, FIFTH_NODES
 from tests.support.enroot import Enroot
 from tests.support.machine import PROGRAM
 from tests.support.oci import RUNTIMES, Bundle, refusal, usable
+from tests.support.probed import stand_in
 
 
 def commands_of(parser):
@@ -61,6 +62,10 @@ def test_every_command_does_its_work(machine):
     enroot.add_hook("99-devhook.sh", f"#!/bin/sh\nexec {PROGRAM} enroot --debug\n")
     assert {"uverbs4", "rdma_cm"} <= usable(enroot.start(**FIFTH, ENROOT_RESTRICT_DEV="y"))
     ran.add("enroot")
+
+    machine.write("/srv/work/lib/libibverbs.so.1", stand_in())
+    assert "(mlx5_4): passed" in machine.devhook("test", env={"LD_LIBRARY_PATH": "/srv/work/lib"}).stdout
+    ran.add("test")
 
     assert said("slurm", "health", "--no-drain") == ""
     machine.path("/dev/infiniband/uverbs0").unlink()

@@ -75,12 +75,16 @@ def test_bytes_move_before_the_job(machine, build, rxes, runtime, as_user):
 
 @pytest.mark.boots("6.12-v2")
 def test_the_command_on_the_host(machine, build, rxes):
-    run("ip", "link", "set", rxes[1].netdev, "down")
+    def without(rxe):
+        run("ip", "link", "set", rxe.netdev, "down")
+        done = machine.run(f"{build}/devhook", "test", "--json")
+        return done.returncode, [(row["outcome"], row["error"]) for row in json.loads(done.stdout)["devices"]]
 
-    done = machine.run(f"{build}/devhook", "test", "--json")
-
-    found = {row["subject"]: (row["outcome"], row["error"]) for row in json.loads(done.stdout)["devices"]}
-    assert found == {"rxe0": ("passed", ""), "rxe1": ("failed", "port 1 is down")}
+    assert without(rxes[1]) == (
+        0,
+        [("passed", ""), ("untried", "it has no active port, and the job has others")],
+    )
+    assert without(rxes[0]) == (1, [("failed", "port 1 is down")] * 2)
 
 
 class Case:

@@ -71,11 +71,11 @@ def enroot(debug: bool = False) -> int:
 
 def _tested(attempt: Attempt, test: "Test", access: Access, spec: Spec) -> Plan:
     from devhook.callers.enroot_probe import run_as_the_job
-    from devhook.linux.child import callers_environment, find_program
+    from devhook.linux.child import callers_environment
 
     if not getattr(sys, "frozen", False):
         return test.impossible(*NOT_PACKAGED)
-    program, fstabs = find_program("enroot-mount"), list(filter(read_attribute, _fstabs()))
+    program, fstabs = _mount_program(), list(filter(read_attribute, _fstabs()))
     if not (program or (spec.image_is_complete and not spec.given.pending)):
         return test.impossible("enroot has yet to mount some of its files", "put enroot-mount in /usr/bin")
     # pyxis gives a task its own variables too, over which the image's win.
@@ -83,6 +83,15 @@ def _tested(attempt: Attempt, test: "Test", access: Access, spec: Spec) -> Plan:
     order = test.order(env, "/")
     mount_command = [program, "--root", access.rootfs, *fstabs] if program and fstabs else []
     return attempt.tested(test, run_as_the_job(order, access, spec, mount_command))
+
+
+def _mount_program() -> str:
+    """enroot may have a prefix of its own. Neither an image nor, under pyxis, a job can set this variable."""
+    from devhook.linux.child import find_program
+
+    prefix, found, _ = os.environ.get("ENROOT_LIBRARY_PATH", "").rpartition("/lib")
+    own = f"{prefix}/bin/enroot-mount"
+    return own if found and os.access(own, os.X_OK) else find_program("enroot-mount")
 
 
 def _from_enroot(name: str) -> str:

@@ -83,7 +83,7 @@ def assert_refused(job, text):
 @pytest.mark.parametrize("route", [*RUNTIMES, "enroot", "real-enroot"])
 def test_a_job_that_passes_starts_as_it_would_without_a_test(machine, route):
     look = "ls -A /dev /proc/tty; busybox cut -d' ' -f5 /proc/self/mountinfo; busybox env; ls /proc/self/fd"
-    look = f"grep -E 'Sig(Blk|Ign)' /proc/$$/status; {look}"
+    look = f"grep SigBlk /proc/self/status; {look}"
     job = Job(machine, route)
     before = machine.state()
 

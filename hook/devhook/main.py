@@ -31,6 +31,10 @@ def _dispatch() -> None:
             from devhook.callers.enroot import enroot
 
             _leave(enroot())
+        case ["apptainer", launcher, program, *words] if launcher.isdecimal():
+            from devhook.callers.apptainer import launch
+
+            _leave(launch(int(launcher), program, words))
         case ["probe"]:
             from devhook.probe.relay import relay
 

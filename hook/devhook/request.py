@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from devhook.families import FAMILIES
 
-TEST_VARIABLE = "DEVHOOK_TEST"
+STRICT_VARIABLE, TEST_VARIABLE = "DEVHOOK_STRICT", "DEVHOOK_TEST"
 
 
 class Request:
@@ -16,7 +16,7 @@ class Request:
         self.selections = {selection.variable: selection for selection in parsed if selection}
         self.strict, self.tests = (
             env.get(name, "").strip("\"' \r").lower() in ("1", "true", "yes")
-            for name in ("DEVHOOK_STRICT", TEST_VARIABLE)
+            for name in (STRICT_VARIABLE, TEST_VARIABLE)
         )
 
     def __bool__(self) -> bool:

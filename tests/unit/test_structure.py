@@ -122,7 +122,13 @@ def test_nothing_outside_a_familys_folder_names_a_vendor_or_a_kind():
     families = [f"families/{folder.name}/" for folder in (SOURCE / "families").iterdir() if folder.is_dir()]
     # The registry, the job's libraries, the help text, and the words of other programs and of older policies.
     exempt = (*families, "families/__init__.py", "job/", "probe/", "samples/", "cli/parser.py")
-    exempt += ("install/stock_hooks.py", "policy/migration.py", "model/network.py")
+    exempt += (
+        "install/stock_hooks.py",
+        "apptainer/command.py",
+        "install/apptainer.py",
+        "policy/migration.py",
+        "model/network.py",
+    )
     names = re.compile(
         r"(?i)nvidia|mellanox|mlx|rdma|infiniband|vfio|nvml|cuda|mdev(?!_pci)|\bmig\b|verbs[^ ]"
         r"|\bamd\b|kfd|rocm|cxi|slingshot"

@@ -48,6 +48,8 @@ class Attempt:
         self.name = ""
         # The pod or job that the container belongs to.
         self.labels: Mapping[str, str] = {}
+        # The variables of the Slurm job that starts it, if one does.
+        self.job_env: Mapping[str, str] = {}
         self.warnings: Sequence[Problem] = ()
         # Puts text where the container's user looks, and says whether they will see it there.
         self.tell: Callable[[str], bool] | None = _echo
@@ -68,6 +70,21 @@ class Attempt:
             user = pwd.getpwuid(int(user)).pw_name
         return {"user": user, "node": os.uname().nodename, **self.labels, "container": self.name}
 
+    def join_job(self, env: Mapping[str, str]) -> None:
+        """Takes the variables of whoever starts the container."""
+        if env.get("SLURM_JOB_ID"):
+            from devhook.slurm import labels_of
+
+            self.job_env, self.labels = env, {**self.labels, **labels_of(env)}
+
+    def in_job(self, target: Target, is_shared: bool = False) -> Target:
+        """Returns the target as its job has it. It `is_shared` if all of a step's tasks are to join it."""
+        if not self.job_env:
+            return target
+        from devhook.slurm.step import in_step
+
+        return in_step(target, self.job_env, is_shared)
+
     def run(self, work: Callable[["Attempt"], None], excuses_errors: bool = True) -> int:
         try:
             work(self)
@@ -79,6 +96,11 @@ class Attempt:
             if problem is None or problem.level == REFUSE:
                 self._warn(started=False)
                 Events(self.context, self.log).refusal(error, self.debug)
+                if self.job_env:
+                    from devhook.slurm.comments import keep_refusal
+
+                    problems = error.problems if isinstance(error, Refusal) else []
+                    keep_refusal(summary(error), problems, self.context, self.job_env)
                 return BAD_INPUT if isinstance(error, BadInput) else REFUSED
             self.warnings = [*self.warnings, problem]
         self._warn(started=True)
@@ -100,17 +122,13 @@ class Attempt:
             self._trace(plan)
         self.conclude(plan)
         held = [device for seen in plan.observations for device in seen.held]
-        record_grant(access.name, access.pid, self.labels, held, source)
+        record_grant(access.name, access.leader, self.labels, held, source, access.pid)
 
     def again(self) -> "Attempt":
         """Returns one for the same start, in a process that outlives the hook. It prints all that it says."""
         later = Attempt(self.debug)
-        later.name, later.labels, later.request, later.target = (
-            self.name,
-            self.labels,
-            self.request,
-            self.target,
-        )
+        later.name, later.labels, later.job_env = self.name, self.labels, self.job_env
+        later.request, later.target = self.request, self.target
         later.tell, later.log = self.tell and _echo, (os.devnull, False)
         return later
 
@@ -163,10 +181,12 @@ class Attempt:
             journal.echo("\n".join(lines))
             return
         record_warnings(context, "\n".join(lines), self.warnings[:_MAX_WARNINGS])
-        if self.tell and not self.tell("\n".join(lines)) and context.get("slurm_job"):
+        if self.tell and self.job_env:
             from devhook.slurm.job_output import tell_job
 
-            tell_job(told, context, os.environ)
+            tell_job(told, "\n".join(lines), self.tell, context, self.job_env)
+        elif self.tell:
+            self.tell("\n".join(lines))
 
 
 def by_cause(warnings: Sequence[Problem], vague_remedy: str) -> list[Problem]:

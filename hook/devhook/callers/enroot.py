@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 from devhook.callers.attempt import NOT_PACKAGED, Attempt
 from devhook.container.access import Access
 from devhook.errors import BadInput
-from devhook.families import FAMILIES
 from devhook.flow import is_of_concern
 from devhook.install import stock_hooks
 from devhook.linux import process
-from devhook.linux.files import capacity, list_directory, read_attribute, read_document
+from devhook.linux.files import capacity, read_attribute, read_document
 from devhook.linux.image import brings_libraries
 from devhook.model.caller import BY_VOLUME, Advice, Caller
 from devhook.model.spec import Given, Spec
@@ -22,13 +21,6 @@ from devhook.request import Request, parse_env
 if TYPE_CHECKING:
     from devhook.plan.testing import Test
 
-_LABELS = {
-    "slurm_job": "SLURM_JOB_ID",
-    "slurm_step": "SLURM_STEP_ID",
-    "slurm_array_job": "SLURM_ARRAY_JOB_ID",
-    "slurm_array_task": "SLURM_ARRAY_TASK_ID",
-    "node": "SLURMD_NODENAME",
-}
 CALLER = Caller(
     origin=BY_VOLUME,
     is_unprivileged=True,
@@ -47,7 +39,7 @@ def enroot(debug: bool = False) -> int:
     def work(attempt: Attempt) -> None:
         environ, rootfs, pid = map(_from_enroot, ("ENROOT_ENVIRON", "ENROOT_ROOTFS", "ENROOT_PID"))
         attempt.name = os.path.basename(rootfs.rstrip("/"))
-        attempt.labels = {label: os.environ[name] for label, name in _LABELS.items() if os.environ.get(name)}
+        attempt.join_job(os.environ)
         env = parse_env(read_document(environ).split("\n"))
         # As in the stock hooks, the caller's variable wins over the image's, even when it is empty.
         attempt.request = request = Request(stock_hooks.as_they_read({**env, **os.environ}))
@@ -60,10 +52,7 @@ def enroot(debug: bool = False) -> int:
         access.check("ENROOT_ROOTFS")
         access.env = env
         target = Target(_spec(access, mounts), stock_hooks.with_active_ones(CALLER, request))
-        if os.environ.get("SLURM_JOB_ID"):
-            from devhook.slurm.step import in_step
-
-            target = in_step(target, request.env)
+        target = attempt.in_job(target, is_shared=True)
         attempt.start(request, target, access, lambda test: _tested(attempt, test, access, target.spec))
 
     return Attempt(debug).run(work)
@@ -115,7 +104,7 @@ def _configured_mounts() -> dict[str, str]:
 def _spec(access: Access, mounts: dict[str, str]) -> Spec:
     pending = frozenset(path for path, source in mounts.items() if source.startswith("/dev/")) - {"/dev"}
     return Spec(
-        given=Given(pending | _mounted_nodes(access), whole_dev=not access.own_dev, pending=pending),
+        given=Given(pending | access.nodes_in_own_dev(), whole_dev=not access.own_dev, pending=pending),
         image_is_complete=not brings_libraries(mounts, access.env),
         memlock=_jobs_memlock(),
         shared_memory=None if "/dev/shm" in mounts else capacity(f"{access.rootfs}/dev/shm"),
@@ -132,10 +121,3 @@ def _jobs_memlock() -> int | None:
         return process.memlock_limit("self")
     hard = process.memlock_limit("self", hard=True)
     return int(propagated) if hard is None else min(int(propagated), hard)
-
-
-def _mounted_nodes(access: Access) -> set[str]:
-    """Returns those that earlier hooks have put in."""
-    directories = ("/dev", *filter(None, (f.node_directory for f in FAMILIES))) if access.own_dev else ()
-    entries = (f"{top}/{name}" for top in directories for name in list_directory(access.rootfs + top))
-    return {path for path in entries if not os.path.isdir(access.rootfs + path)}

@@ -38,9 +38,10 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
         state = load_state(state_path)
         attempt.name = state.id
         bundle = Bundle(caller.bundle_directory(state, state_path))
+        attempt.join_job(caller.job_variables())
         attempt.request = request_of(bundle, cdi, [])
         config = bundle.config()
-        attempt.labels = pod_labels(config)
+        attempt.labels = {**attempt.labels, **pod_labels(config)}
         target = target_of(
             config, process.is_host_root(), process.memlock_limit(state.pid), state.under_crun, cdi
         )
@@ -56,7 +57,9 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
         else:
             access = _open_container(state, bundle, config, target.spec, document_name(state_path))
             _leave_note(access)
-            _start(attempt, request, _as_it_runs(target, access), access, config.probe_place, cdi)
+            _start(
+                attempt, request, attempt.in_job(_as_it_runs(target, access)), access, config.probe_place, cdi
+            )
             if cdi:
                 attempt.warnings = _not_said_twice(attempt.warnings, cdi, bundle, config)
 

@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Callable
 
+from devhook.checks.shared import LOW_MEMLOCK
 from devhook.families import FAMILIES
+from devhook.linux import process
 from devhook.linux.files import capacity
 from devhook.linux.image import Image, brings_libraries, image_at
 from devhook.model.caller import BY_ALLOCATION, FOR_ADMIN, Advice, Caller
@@ -15,6 +17,7 @@ from devhook.oci.config import Config, cdi_devices, hook_names, is_our_hook
 from devhook.oci.pods import pod_namespace
 from devhook.plan.target import Target
 
+_RAISE_CEILING = "have the admin set your memlock to unlimited in /etc/security/limits.conf, and log in again"
 _FOR_PODS = Advice(
     regrant="restart the device plugin, and then the pod",
     request="request it from the device plugin, in the pod's resources",
@@ -44,6 +47,8 @@ def target_of(
     """`cdi` is the device of devhook's own CDI specs whose hook is asking, if one is."""
     sys_admin = "CAP_SYS_ADMIN" in config.capabilities["bounding"]
     unlimited = rootful and _keeps(config, "CAP_IPC_LOCK") and "user" not in config.namespaces
+    # Without root, no option goes beyond it.
+    ceiling = None if rootful else process.memlock_limit("self", hard=True)
     spec = Spec(
         user=_user(config, under_crun),
         rootless=not rootful,
@@ -52,17 +57,22 @@ def target_of(
         privileged=sys_admin and _allows_every_device(config),
         null_mounts=tuple(path for path, source, _ in config.mounts if source == "/dev/null"),
         memlock=None if unlimited else config.limits.get("RLIMIT_MEMLOCK", inherited_memlock),
+        sets_memlock=config.limits.get("RLIMIT_MEMLOCK") is not None
+        and (ceiling is None or ceiling >= LOW_MEMLOCK),
         arguments=config.arguments,
         shared_memory=_shared_memory(config),
         own_network="network" in config.namespaces,
     )
     ours = next((number for number, hook in enumerate(config.hooks) if is_our_hook(hook)), len(config.hooks))
     caller = caller_in(pod_namespace(config))
+    if ceiling is not None and ceiling < LOW_MEMLOCK:
+        caller = caller._replace(advice=caller.advice._replace(memlock=_RAISE_CEILING))
     return Target(spec, caller).told(
         # Those of the second kind come with a CDI spec, whose nodes are there from the first.
         earlier_hooks=hook_names(config.hooks[:ours] + config.container_hooks),
         later_hooks=hook_names(config.hooks[ours + 1 :]),
         by_cdi=bool(cdi),
+        can_hide=not cdi,
         cdi_families=frozenset(device.partition("=")[0] for device in cdi_devices(config)),
         advice=caller.advice._replace(regrant="run `devhook cdi` again") if cdi else caller.advice,
     )

@@ -18,7 +18,7 @@ from devhook.linux import process
 from devhook.model.caller import LATER, Pinned
 from devhook.model.spec import Spec
 from devhook.oci.bundle import Bundle
-from devhook.oci.caller import CHOICE_VARIABLE
+from devhook.oci.caller import CHOICE_VARIABLE, job_variables
 from devhook.oci.config import Config, is_our_hook
 from devhook.oci.pods import pod_labels
 from devhook.oci.runtime_argv import RuntimeCall, option
@@ -46,6 +46,7 @@ def edit_for(call: RuntimeCall, runtime: str, env: dict[str, str]) -> int:
     env.pop(CHOICE_VARIABLE, None)
 
     def work(attempt: Attempt) -> None:
+        attempt.join_job(job_variables())
         if (pinned := _edit_bundle(attempt, call, runtime)) and len(text := json.dumps(pinned)) < _MAX_CHOICE:
             env[CHOICE_VARIABLE] = text
 
@@ -72,14 +73,15 @@ def _edit_bundle(attempt: Attempt, call: RuntimeCall, runtime: str) -> Pinned:
 
 
 def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bool, runtime: str) -> Pinned:
-    attempt.labels = pod_labels(bundle.config())
+    attempt.labels = {**attempt.labels, **pod_labels(bundle.config())}
     take_back(bundle, earlier)
     # The agent's hook may be another version, with another policy, than the one that plans here.
     take_back(bundle, {HOOKS: list(filter(is_agents_hook, entries_at(bundle, HOOKS)))})
     take_back(bundle, {START_HOOKS: list(filter(is_relay, entries_at(bundle, START_HOOKS)))})
     config = bundle.config()
     names = frozenset(map(os.path.basename, (runtime, os.path.realpath(runtime))))
-    request, target, policy = bundle.request, _target(config).told(later_runtime=names), usable_policy()
+    request, policy = bundle.request, usable_policy()
+    target = attempt.in_job(_target(config).told(later_runtime=names))
     edits: SpecEdits = {}
     pinned: Pinned = {}
     if (request or (policy.defaults and not restoring)) and not config.is_for_vm:
@@ -87,9 +89,8 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bo
             plan = run(Inventory(Host()), request, policy, target, Container(waits=True))
             if plan.problems and (image := image_in(bundle, config)):
                 # A refusal is to have the image's problems too.
-                again = Target(target.spec._replace(image_is_complete=True), target.caller).told(
-                    has_waited=True
-                )
+                whole = target.spec._replace(image_is_complete=True)
+                again = target._replace(spec=whole).told(has_waited=True)
                 plan = run(Inventory(Host()), request, policy, again, Preview(None, image))
             edits, pinned = _planned_edits(plan, target.spec, restoring)
         except BadInput as error:

@@ -111,7 +111,7 @@ def _entries(
     members, request = list(whole), ",".join(whole)
     if family.role != GUEST_DEVICE:
         # The hook then checks what `all` means at the start, so a broken device refuses it.
-        target = Target(Spec(any_user=True), Caller(by_cdi=True))
+        target = Target(Spec(any_user=True), Caller(by_cdi=True, can_hide=False))
         plan = flow.run(inventory, Request({family.variables[-1]: "all"}), policy, target, Container())
         members, request = [device.name for device in plan.devices if device.name in whole], "all"
         problems += plan.problems

@@ -6,7 +6,7 @@ from typing import Any
 from devhook.cli.printing import paint, print_json
 from devhook.errors import DONE, REFUSED, BadInput, printable, shorten
 from devhook.linux.child import start_in_child
-from devhook.model.checks import Check, Finding
+from devhook.model.checks import SET_UP, SET_UP_ADVICE, Check, Finding
 
 _MAX_REASON = 200
 
@@ -37,12 +37,27 @@ def run(options: Namespace) -> int:
 def _read_wiring(engines: list[str] | None) -> tuple[list[str], list[list[Any]], str]:
     """Returns plain data, and last what could not be read."""
     from devhook.install.diagnosis import wiring_findings
+    from devhook.slurm.site import is_node
 
+    is_named = "slurm" in (engines or ())
     try:
-        wired, findings = wiring_findings(engines)
+        # The manual's Slurm has the hook in whichever engines it has.
+        wired, findings = wiring_findings(None if engines == ["slurm"] else engines)
+        if is_named or (not engines and is_node()):
+            gaps = _slurm_findings(SET_UP if is_named else SET_UP_ADVICE)
+            wired, findings = wired + ["slurm"] * (not gaps), findings + gaps
     except BadInput as error:
         return [], [], str(error)
     return wired, [[[*finding.check], *finding[1:]] for finding in findings], ""
+
+
+def _slurm_findings(check: Check) -> list[Finding]:
+    from devhook.slurm.site import Site
+
+    try:
+        return [check.finding("slurm", *gap) for gap in Site().gaps()]
+    except BadInput as error:
+        return [check.finding("slurm", f"its configuration was not checked: {error}", "correct that file")]
 
 
 def _wiring_findings(wired: list[str], plain: list[list[Any]], error: str) -> tuple[list[str], list[Finding]]:

@@ -16,6 +16,7 @@ from devhook.model.checks import POLICY, SET_UP_ADVICE, Finding
 from devhook.policy import Policy, dotted, usable_policy
 from devhook.survey import Survey, bad_policy
 
+_WIRED = {"slurm": "it is set up as the manual asks"}
 _LEVELS = {REFUSE: "error", WARN: "warning"}
 
 
@@ -47,7 +48,9 @@ def examine(options: Namespace, wiring: Callable[[], tuple[list[str], list[Findi
     if options.host is None and survey.devices:
         rows += _about_monitor(survey)
     wired, findings = wiring()
-    rows += [_ok(engine, "it calls the hook") for engine in wired] + _rows(survey.judge(findings))
+    rows += [_ok(engine, _WIRED.get(engine, "it calls the hook")) for engine in wired] + _rows(
+        survey.judge(findings)
+    )
     return rows
 
 

@@ -8,6 +8,8 @@ from devhook.cli.printing import print_json
 from devhook.errors import DONE, REFUSED, BadInput
 from devhook.install import (
     ENGINES,
+    UNPRIVILEGED,
+    apptainer,
     containerd,
     containerd_config,
     monitor_unit,
@@ -32,7 +34,7 @@ from devhook.policy import POLICY_PATH, hosts_policy_files
 from devhook.policy.migration import as_utf_8
 
 _LOCAL_HOOKS = "/etc/containers/oci/hooks.d"
-_STARTED_BY_USERS = ("podman", "enroot")
+_STARTED_BY_USERS = ("podman", *UNPRIVILEGED)
 _RESTARTS = {
     "crio": "restart CRI-O, so that it reads its hook directories",
     "containerd": "restart containerd; pods that start after that are checked",
@@ -83,7 +85,7 @@ def _renew(options: Namespace) -> tuple[Changes, list[str], list[str]]:
 def _install(engine: str, options: Namespace) -> tuple[Changes, list[str], list[str]]:
     """What it changed, what is still wrong, and what is left to do."""
     ledger = Ledger()
-    if engine == "enroot" and is_policy_closed():
+    if engine in UNPRIVILEGED and is_policy_closed():
         raise BadInput(f"users cannot read {POLICY_PATH}; try: {OPEN_POLICY}")
     if failure := why_it_cannot_run(own_command(), engine):
         raise BadInput(
@@ -164,6 +166,8 @@ def _wanted_files(engine: str, prefix: str | None, ledger: Ledger) -> dict[str, 
         return containerd.wanted_files(prefix, ledger)
     if engine == "enroot":
         return _enroot_files(ledger)
+    if engine == "apptainer":
+        return apptainer.wanted_files(prefix, ledger.paths_of(engine))
     return _oci_files(engine, prefix, ledger) | (podman.wanted_files(prefix) if engine == "podman" else {})
 
 

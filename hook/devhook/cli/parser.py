@@ -62,14 +62,17 @@ def build_parser(only: str = "") -> argparse.ArgumentParser:
         sub.add_argument("variables", nargs="+", metavar="VAR=VALUE")
         sub.add_argument("--user", metavar="UID[:GID]", help="plan for this container user")
         sub.add_argument("--namespace", metavar="NS", help="plan for an unprivileged pod in this namespace")
-        sub.add_argument("--rootfs", metavar="DIR", help="check this unpacked image too")
+        sub.add_argument("--rootfs", metavar="IMAGE", help="check this directory, .sqsh or .sif too")
 
     if sub := command("doctor", "doctor.run", "check that this node is healthy and the hook is wired in"):
         sub.add_argument(
             "--quiet", action="store_true", help="print nothing, or one line fit for a drain reason"
         )
         sub.add_argument(
-            "--engine", action="append", choices=(*ENGINES, "none"), help="check only this engine's wiring"
+            "--engine",
+            action="append",
+            choices=(*ENGINES, "slurm", "none"),
+            help="check only this engine's wiring",
         )
 
     if sub := command("check", "check.run", "in a container, compare what shows with what can be opened"):
@@ -133,7 +136,9 @@ def build_parser(only: str = "") -> argparse.ArgumentParser:
         "slurm", "slurm.run", "drain a Slurm node that has a faulty device", json=False, host=False
     ):
         sub.add_argument(
-            "role", choices=("prolog", "health"), help="as slurm.conf's Prolog or HealthCheckProgram"
+            "role",
+            choices=("prolog", "health", "uses"),
+            help="as slurm.conf's Prolog or HealthCheckProgram; or list the settings that call devhook",
         )
         sub.add_argument("--expect", action="store_true", help="drain for a shortfall against [expect] too")
         sub.add_argument(

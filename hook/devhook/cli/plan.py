@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from contextlib import ExitStack
 
 from devhook import flow
 from devhook.callers.oci_target import caller_in
@@ -33,9 +34,14 @@ def run(options: Namespace) -> int:
     target = Target(
         Spec(user=None if options.user is None else _user(options.user)), caller_in(options.namespace)
     )
-    container = Preview(None, None if options.rootfs is None else image_at(options.rootfs, env))
     inventory, policy = open_inventory(options)
-    return show_plan(flow.run(inventory, Request(env), policy, target, container), options)
+    with ExitStack() as mounted:
+        image = None
+        if options.rootfs is not None:
+            from devhook.linux.packed_image import as_directory
+
+            image = image_at(mounted.enter_context(as_directory(options.rootfs)), env)
+        return show_plan(flow.run(inventory, Request(env), policy, target, Preview(None, image)), options)
 
 
 def _user(text: str) -> User:

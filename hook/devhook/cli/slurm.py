@@ -8,13 +8,15 @@ from devhook.errors import DONE, REFUSED, BadInput, explain, printable
 from devhook.linux.child import run_in_child
 from devhook.monitor.draining import judge_node
 from devhook.report import journal
-from devhook.slurm import control
+from devhook.slurm import control, labels_of
 
 # Node Health Check drains a node whose checks take 30 seconds.
 _TIME_LIMIT = 25
 
 
 def run(options: Namespace) -> int:
+    if options.role == "uses":
+        return _print_uses()
     try:
         reason, mended, warnings = run_in_child(lambda: _judge(options), _TIME_LIMIT)
     except OSError as error:
@@ -37,6 +39,15 @@ def run(options: Namespace) -> int:
     return REFUSED if reason else DONE
 
 
+def _print_uses() -> int:
+    """Status 1 says that this node would be drained, or its containers fail, if devhook were removed."""
+    from devhook.slurm.site import Site, is_node
+
+    for line in (uses := Site().uses() if is_node() else []):
+        print(printable(line))
+    return REFUSED if uses else DONE
+
+
 def _judge(options: Namespace) -> tuple[str, tuple[str, ...], list[str]]:
     # Stuck in a driver, this process outlives its time limit, and the caller waits for these to close.
     for stream in (1, 2):
@@ -49,10 +60,16 @@ def _judge(options: Namespace) -> tuple[str, tuple[str, ...], list[str]]:
 
 def _tell_user(reason: str) -> None:
     """Slurm itself says only that the prolog failed."""
-    job, node = _context().values()
-    with suppress(OSError):
-        if job.isdecimal():
-            control.tell_job(job, printable(f"{reason}; so job {job} cannot start on {node or 'this node'}"))
+    from devhook.records.messages import record_refusal
+    from devhook.slurm.comments import ADMINS, keep
+
+    context = {"node": control.node_name(), **labels_of(os.environ)}
+    if (job := context.get("slurm_job", "")).isdecimal():
+        text = printable(f"{reason}; so job {job} cannot start on {context['node']}")
+        with suppress(OSError):
+            control.tell_job(job, text)
+        record_refusal({**context, "container": f"job {job}"}, text, [])
+        keep(ADMINS, [text], context, os.environ)
 
 
 def _context() -> dict[str, str]:

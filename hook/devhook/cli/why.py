@@ -14,10 +14,14 @@ from devhook.records.messages import KEPT, REFUSALS, RUNNING, WARNINGS
 
 # A container has a hook for its variables and one for each CDI device, which run within this of each other.
 _SAME_START = timedelta(seconds=10)
+_JOB = re.compile(r"[0-9]{1,10}(_[0-9]{1,10})?(\.[0-9]{1,10})?")
 
 
 def run(options: Namespace) -> int:
     refusals, warnings = _of(options.id, REFUSALS), _of(options.id, WARNINGS)
+    if is_job := bool(_JOB.fullmatch(options.id)):
+        nodes, kept = ("", []) if refusals else _from_slurm(options.id)
+        refusals += kept
     if "/" in options.id:
         refusals, warnings = _each_once(refusals), _each_once(warnings)
     else:
@@ -43,17 +47,22 @@ def run(options: Namespace) -> int:
         )
         if "/" in options.id:
             print("devhook: records stay on the node; `kubectl get pod -o wide` names it", file=sys.stderr)
-        elif re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?(\.[0-9]{1,10})?", options.id):
-            from devhook.slurm.control import nodes_of_job
-
-            nodes = nodes_of_job(options.id.partition(".")[0])
+        elif is_job:
             where = (
                 f"job {options.id} ran on {nodes}"
                 if nodes
                 else "if that is a Slurm job, find its node with sacct"
             )
-            print(printable(f"devhook: records stay on the node; {where}, and ask there"), file=sys.stderr)
+            print(printable(f"devhook: Slurm keeps none either; {where}, and ask there"), file=sys.stderr)
     return DONE if refusals or warnings else REFUSED
+
+
+def _from_slurm(name: str) -> tuple[str, list[Json]]:
+    from devhook.slurm.comments import kept_refusals
+
+    job, _, step = name.partition(".")
+    nodes, kept = kept_refusals(job)
+    return nodes, [record for record in kept if step in ("", record["labels"].get("slurm_step"))]
 
 
 def _of(container: str, kind: str) -> list[Json]:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from devhook.errors import BadInput, explain
+from devhook.families import FAMILIES
 from devhook.linux import process
+from devhook.linux.files import list_directory
 from devhook.linux.mount_table import private_tmpfs
 from devhook.linux.rooted import Root, same_mount
 
@@ -15,9 +17,13 @@ T = TypeVar("T")
 class Access:
     """A container whose namespaces and user are already ours, as in an enroot hook."""
 
+    # Whether the host's files are still in reach there. If not, its engine has brought those that it needs.
+    can_bind = True
+
     def __init__(self, name: str, pid: int, rootfs: str) -> None:
         self.name = name
-        self.pid = pid
+        # The first is looked into. The second lasts as long as the container.
+        self.pid = self.leader = pid
         self.rootfs = rootfs
         self.mount_label = self.process_label = ""
         # What its program will start with.
@@ -46,6 +52,12 @@ class Access:
         from devhook.container.stderr import tell_job
 
         return tell_job(self.pid, text)
+
+    def nodes_in_own_dev(self) -> set[str]:
+        """Returns those that others have put in."""
+        directories = ("/dev", *filter(None, (f.node_directory for f in FAMILIES))) if self.own_dev else ()
+        entries = (f"{top}/{name}" for top in directories for name in list_directory(self.rootfs + top))
+        return {path for path in entries if not os.path.isdir(self.rootfs + path)}
 
     def check(self, source: str) -> None:
         """Make sure that there is a container here, so that a made-up state cannot change the host."""

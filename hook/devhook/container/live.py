@@ -13,6 +13,7 @@ from devhook.host import Host
 from devhook.host.nodes import existing_nodes
 from devhook.linux.image import Image
 from devhook.model.checks import CONTAINER, DRIVER_FILES, SET_UP, SET_UP_ADVICE, Finding
+from devhook.model.grant import Edits
 from devhook.model.spec import Given, Spec
 from devhook.plan.result import Plan
 
@@ -32,8 +33,9 @@ class LiveContainer(Container):
     def apply(self, plan: Plan) -> Iterator[Finding]:
         if plan.caller.by_cdi:
             return
+        edits = plan.edits if self.access.can_bind else Edits(covers=plan.edits.covers)
         try:
-            lacks = apply_mounts(plan.edits, self.access)
+            lacks = apply_mounts(edits, self.access)
         except OSError as error:
             lacks = []
             text = f"cannot add its nodes and mounts: {explain(error)}"

@@ -105,7 +105,8 @@ class Ledger:
 
     def prefix_of(self, engine: str) -> str | None:
         """The --prefix that it was installed with, if any."""
-        prefixes = {path.partition(SCRIPTS)[0] for path in self.paths_of(engine) if SCRIPTS in path}
+        below = f"/bin/{engine}" if engine == "apptainer" else SCRIPTS
+        prefixes = {path.rpartition(below)[0] for path in self.paths_of(engine) if below in path}
         return min(prefixes - {DEFAULT_PREFIX}, default=None)
 
     def changed_by_others(self, path: str) -> Content | None:

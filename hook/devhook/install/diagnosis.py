@@ -10,11 +10,11 @@ from typing import Any
 from devhook.errors import BadInput
 from devhook.formats.documents import load_json
 from devhook.formats.schema import TEXT, array, whole
-from devhook.install import ENGINES, containerd, podman
+from devhook.install import ENGINES, UNPRIVILEGED, apptainer, containerd, podman
 from devhook.install.changes import LEDGER, is_ledger_open
 from devhook.install.engines import OCI_ENGINES, enroot_hooks, is_installed
 from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, command_of, is_current
-from devhook.install.stock_hooks import RIVAL, is_active_hook
+from devhook.install.stock_hooks import RIVAL, broken_gpu_hook, is_active_hook
 from devhook.linux.files import parents, read_attribute
 from devhook.linux.process import is_host_root
 from devhook.model.checks import SET_UP, SET_UP_ADVICE, Finding
@@ -42,17 +42,19 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
             continue
         findings += [SET_UP.finding(engine, fault, f"devhook install {engine}") for fault in faults]
         wired += [] if faults else [engine]
+        if engine == "enroot" and (broken := broken_gpu_hook(enroot_hooks())):
+            findings.append(SET_UP.finding(engine, *broken))
         if engine == "containerd" or engine in by_agent:
             continue  # No guard is involved, and only root starts containers.
         for text in () if faults else _outdated(engine):
             findings.append(SET_UP_ADVICE.finding(engine, text, f"devhook install {engine}"))
         if engine != "crio" and is_policy_closed():
             # A site may run podman only as root.
-            check = SET_UP if engine == "enroot" else SET_UP_ADVICE
+            check = SET_UP if engine in UNPRIVILEGED else SET_UP_ADVICE
             findings.append(check.finding(engine, f"users cannot read {POLICY_PATH}", OPEN_POLICY))
     if not (wired or findings):
         text, remedy = (
-            "none of podman, CRI-O and enroot is installed",
+            "none of podman, CRI-O, enroot and Apptainer is installed",
             "install one, or use the Helm chart, `devhook install containerd`, devhook-runtime or CDI",
         )
         findings.append(SET_UP_ADVICE.finding("engines", text, remedy))
@@ -64,7 +66,9 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
 
 def _outdated(engine: str) -> Iterator[str]:
     guard = guard_in_use(engine)
-    if not is_current(ENROOT_HOOK if engine == "enroot" else OCI_GUARD, read_attribute(guard)):
+    if engine == "apptainer":
+        yield from apptainer.outdated(guard)
+    elif not is_current(ENROOT_HOOK if engine == "enroot" else OCI_GUARD, read_attribute(guard)):
         yield f"{guard} is another version's or was edited, and may skip containers"
     if engine == "podman":
         yield from podman.runtime_faults()
@@ -86,7 +90,7 @@ def wiring_faults(engine: str) -> Iterator[str]:
     except BadInput as error:
         yield str(error)
         return
-    command = command_of(read_attribute(guard))
+    command = apptainer.command_of(guard) if engine == "apptainer" else command_of(read_attribute(guard))
     for path in (guard, *command[:1]):
         if not (os.path.isfile(path) and os.access(path, os.X_OK)):
             yield f"{path} is {'not executable' if os.path.exists(path) else 'missing'}"
@@ -107,6 +111,8 @@ def wiring_faults(engine: str) -> Iterator[str]:
 def guard_in_use(engine: str) -> str:
     if engine == "enroot":
         return f"{enroot_hooks()}/{ENROOT_HOOK}"
+    if engine == "apptainer":
+        return apptainer.launcher_in_use()
     path = OCI_ENGINES[engine].hook_file()
     if not path:
         directories = ", ".join(OCI_ENGINES[engine].hook_directories()) or "nowhere"
@@ -138,8 +144,8 @@ def closed_directory(path: str) -> str:
 
 
 def why_it_cannot_run(command: list[str], engine: str) -> str:
-    """Try it as the engine will: with no environment, and under enroot as some user."""
-    as_user = engine == "enroot" and is_host_root()
+    """Try it as the engine will: with no environment, and for some engines as a user."""
+    as_user = engine in UNPRIVILEGED and is_host_root()
     worked, said = _succeeds([*command, "--version"], as_user)
     return "" if worked else f"{'users' if as_user else 'it'} cannot run {shlex.join(command)}: {said}"
 

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Iterable
 
 from devhook.families import node_prefixes, variables
 from devhook.job import NAMING_VARIABLES
@@ -43,21 +44,22 @@ def shipped(name: str) -> str:
     return read_bytes(os.path.join(os.path.dirname(__file__), name)).decode()
 
 
+def asking_variables() -> tuple[str, ...]:
+    """Returns those that ask for a device or name one."""
+    return (*variables(), *NAMING_VARIABLES, TEST_VARIABLE)
+
+
+def signs(names: Iterable[str]) -> list[str]:
+    """Returns the fewest strings by which to find these variables in a text."""
+    suffix = "_VISIBLE_DEVICES"
+    return list(dict.fromkeys(suffix if name.endswith(suffix) else name for name in names))
+
+
 def for_registry(script: str) -> str:
     """A guard, made to look for every family's variables and nodes."""
-    suffix, names = "_VISIBLE_DEVICES", (*variables(), *NAMING_VARIABLES, TEST_VARIABLE)
-    signs = dict.fromkeys(
-        (
-            *(suffix if name.endswith(suffix) else name for name in names),
-            *node_prefixes(),
-        )
-    )
-    script = re.sub(r"(?<=signs=')[^']*", "|".join(signs), script)
-    return re.sub(
-        r'(?<=if \[ -z ")[^"]*',
-        "".join(f"${{{name}-}}" for name in names),
-        script,
-    )
+    names = asking_variables()
+    script = re.sub(r"(?<=signs=')[^']*", "|".join((*signs(names), *dict.fromkeys(node_prefixes()))), script)
+    return re.sub(r'(?<=if \[ -z ")[^"]*', "".join(f"${{{name}-}}" for name in names), script)
 
 
 def guard_script(name: str, command: list[str] | None = None) -> str:

@@ -4,16 +4,26 @@ import os
 from collections.abc import Mapping
 
 from devhook.families import all_checks
+from devhook.linux.child import find_program
 from devhook.linux.files import read_attribute
 from devhook.model.caller import Caller
 from devhook.request import Request
 
 NOTE = "#!/bin/sh\n# Turned off by `devhook install enroot`. `devhook uninstall enroot` puts it back.\n"
-RIVAL = "99-mellanox.sh"
+RIVAL, _GPU_HOOK = "99-mellanox.sh", "98-nvidia.sh"
 
 
 def is_active_hook(path: str) -> bool:
     return os.access(path, os.X_OK) and "devhook install" not in read_attribute(path)
+
+
+def broken_gpu_hook(directory: str) -> tuple[str, str] | None:
+    """Returns what is wrong and the remedy, if enroot's hook for GPUs lacks the program that it runs."""
+    hook, program = f"{directory}/{_GPU_HOOK}", "nvidia-container-cli"
+    if not (is_active_hook(hook) and os.path.isdir("/proc/driver/nvidia")) or find_program(program):
+        return None
+    text = f"{hook} fails every job that asks for a GPU, since {program} is not installed"
+    return text, f"install libnvidia-container-tools, or let devhook give GPUs: chmod a-x {hook}"
 
 
 def as_they_read(env: Mapping[str, str]) -> dict[str, str]:
@@ -38,4 +48,4 @@ def with_active_ones(caller: Caller, request: Request) -> Caller:
         caller = caller._replace(
             findings=(check.finding(f"enroot's {RIVAL}", text, "devhook install enroot"),)
         )
-    return caller._replace(stock_hooks=frozenset(["nvidia"] * is_active("98-nvidia.sh")))
+    return caller._replace(stock_hooks=frozenset(["nvidia"] * is_active(_GPU_HOOK)))

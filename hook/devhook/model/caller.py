@@ -30,6 +30,7 @@ class Advice(NamedTuple):
     request: str = "pass it with --device, or let devhook give it"
     volume: str = "grant devices one by one, not {directory}"
     allocate: str = "ask the scheduler for them (--gres)"
+    nearer: str = "ask for more adapters, or for --gres-flags=enforce-binding where gres.conf has Cores="
     group: str = "run as its owner, or with --group-add {gid}"
     memlock: str = "--ulimit memlock=-1"
     network: str = "--network host, or a macvlan on that netdev"
@@ -65,6 +66,8 @@ class Caller(NamedTuple):
     pinned: Pinned | None = None
     # The hook has only the job's own privileges, so it can give nothing that the job lacks on the host.
     is_unprivileged: bool = False
+    # Whether devhook may mount in the container, as it must to cover anything.
+    can_hide: bool = True
     # The roles of which a scheduler gave the job some devices, and of which each task may have its own.
     allocated: frozenset[str] = frozenset()
     per_task: frozenset[str] = frozenset()

@@ -77,6 +77,8 @@ class Spec(NamedTuple):
     null_mounts: tuple[str, ...] = ()
     # None for no limit.
     memlock: int | None = None
+    # Whether its own settings keep that limit below the one that it would inherit.
+    sets_memlock: bool = False
     # The size of its /dev/shm, or None if that is not known.
     shared_memory: int | None = None
     own_network: bool = False

@@ -10,19 +10,42 @@ from devhook.linux.files import read_attribute
 from devhook.model.caller import Pinned
 from devhook.oci.config import State
 from devhook.oci.runtime_argv import RuntimeCall, option
+from devhook.request import parse_env
 
 # The wrapper sets it for the runtime that it becomes: it lasts one start, and no container can write it.
 CHOICE_VARIABLE = "DEVHOOK_CHOICE"
 VM_RUNTIMES = ("kata", "krun", "runsc")
+_MAX_NEIGHBOURS = 64
 
 
 def callers_argv() -> list[str]:
     return read_attribute(f"/proc/{os.getppid()}/cmdline").split("\0")
 
 
-def callers_variable(name: str) -> str:
-    entries = read_attribute(f"/proc/{os.getppid()}/environ").split("\0")
+def _variable_of(pid: int | str, name: str) -> str:
+    entries = read_attribute(f"/proc/{pid}/environ").split("\0")
     return next((entry.partition("=")[2] for entry in entries if entry.startswith(f"{name}=")), "")
+
+
+def callers_variable(name: str) -> str:
+    return _variable_of(os.getppid(), name)
+
+
+def job_variables() -> dict[str, str]:
+    """Returns those of the Slurm job that has called the runtime, if one has.
+
+    podman 4 keeps them from the runtime, but stays in the job's cgroup with it.
+    """
+    with suppress(OSError):
+        cgroup, pids = process.device_cgroup("self"), ["self", str(os.getppid())]
+        if "/step_" in cgroup:
+            top = "/sys/fs/cgroup" if process.on_cgroup_v2() else "/sys/fs/cgroup/devices"
+            pids += read_attribute(f"{top}{cgroup}/cgroup.procs").split()[:_MAX_NEIGHBOURS]
+        for pid in pids:
+            with suppress(OSError):
+                if _variable_of(pid, "SLURM_JOB_ID"):
+                    return parse_env(read_attribute(f"/proc/{pid}/environ").split("\0"))
+    return {}
 
 
 def bundle_directory(state: State, state_path: str) -> str:

@@ -1,5 +1,6 @@
 """`auto`: for each of the container's GPUs, the nearest card on the fabric that jobs use."""
 
+import errno
 from collections.abc import Callable, Sequence
 
 from devhook.errors import shorten
@@ -30,7 +31,23 @@ def with_nearest(choice: Choice, subject: str, scan: Scan, terms: Terms, gpus: S
     else:
         assert scan.network
         chosen, findings = _Placement(scan.network).nearest(subject, pool, terms, gpus)
+        findings += _across_sockets(subject, chosen, choice.scope, terms, gpus)
     return choice._replace(implied=tuple(chosen), findings=(*choice.findings, *findings))
+
+
+def _across_sockets(
+    subject: str, chosen: Sequence[Device], scope: Sequence[Device], terms: Terms, gpus: Sequence[Device]
+) -> list[Finding]:
+    """A scheduler may allocate adapters with no regard to the GPUs, and keep back the near ones."""
+    sockets = {device.numa for device in chosen}
+    kept_back = {
+        d.numa for d in scope if d.nodes and d.nodes[0].denial == errno.EPERM and not terms.denies(d)
+    }
+    far = [gpu for gpu in gpus if gpu.numa is not None and gpu.numa in kept_back - sockets]
+    if not (far and chosen) or None in sockets:
+        return []
+    text = f"it pairs {_names(far)} with {_names(chosen)}, on another NUMA node, as the job has no nearer one"
+    return [AFFINITY.finding(subject, text, terms.caller.advice.nearer)]
 
 
 class _Placement:

@@ -44,7 +44,7 @@ def make_grant(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: 
     by_spec = (a.device for a in audits if not a.required and _spec_gives(a.nodes[0], terms))
     held = tuple(dict.fromkeys((*(allowed if stance.gives else chosen), *by_spec)))
     grant = Grant(family.name, terms, scan, choice, edits, audits, held, tuple(absent))
-    may_cover = (stance.gives or terms.hides) and not (terms.caller.by_cdi or terms.surveying)
+    may_cover = (stance.gives or terms.hides) and terms.caller.can_hide and not terms.surveying
     return grant._replace(edits=edits + steps.covers(grant)) if may_cover else grant
 
 

@@ -12,15 +12,18 @@ from devhook.records import stores
 
 
 def record_grant(
-    name: str, pid: int, labels: Mapping[str, str], devices: Sequence[Device], source: str
+    name: str, pid: int, labels: Mapping[str, str], devices: Sequence[Device], source: str, witness: int = 0
 ) -> None:
-    """A record lapses with its process, and a later start removes it. Failing to write one stops nothing."""
+    """A record lapses with its process, and a later start removes it. Failing to write one stops nothing.
+
+    `witness` is another of the container's processes, for one that cannot be looked into yet.
+    """
     if not devices:
         return
     # A part of a device comes with the whole one's node, and holds only its part.
     divided = {key for device in devices for key in device.part_of}
     with suppress(OSError):
-        mounts, cgroup = process.namespace(pid, "mnt"), process.device_cgroup(pid)
+        mounts, cgroup = process.namespace(witness or pid, "mnt"), process.device_cgroup(pid)
         record = {
             "format": stores.FORMAT,
             "id": name[:256],

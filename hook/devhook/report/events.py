@@ -7,6 +7,7 @@ from typing import Any
 import structlog
 
 from devhook.errors import NODE, BadInput, Problem, Refusal, explain, printable, shorten, unexpected
+from devhook.model.checks import MEMLOCK
 from devhook.records.messages import record_refusal
 from devhook.report import journal
 from devhook.report.runtime_log import tell_engine
@@ -65,7 +66,8 @@ def _render(_logger: object, level: str, event: Event) -> Event:
         facts = (
             f"job {step} of {event['user']} on {event['node']}, where `devhook why {job}` shows this again"
         )
-        is_nodes = any(finding.fault == NODE for finding in findings)
+        # Every node has the same limits.
+        is_nodes = any(finding.fault == NODE and finding.check != MEMLOCK.id for finding in findings)
         advice = (
             f"submit again with --exclude={event['node']}, and tell the admin"
             if is_nodes

@@ -95,13 +95,17 @@ def _ask_controller(env: Mapping[str, str]) -> Json:
     return ids_on_node(output, job, env.get("SLURMD_NODENAME", ""))
 
 
+def part_about(job: str, shown: str) -> str:
+    """Asked for the last job of an array, scontrol shows all of its jobs."""
+    return next((part for part in re.split(r"(?m)^JobId=", shown) if part.startswith(f"{job} ")), "")
+
+
 def ids_on_node(shown: str, job: str, node: str) -> Json:
-    """Returns them by resource. Asked for the last job of an array, scontrol shows all of its jobs."""
+    """Returns them by resource."""
     from devhook.formats.hostlist import has_name, spelled_out
 
-    own = next((part for part in re.split(r"(?m)^JobId=", shown) if part.startswith(f"{job} ")), "")
     found: dict[str, list[str]] = {}
-    for nodes, rest in re.findall(r"(?m)^\s*Nodes=(\S+)(.*)", own):
+    for nodes, rest in re.findall(r"(?m)^\s*Nodes=(\S+)(.*)", part_about(job, shown)):
         for gres, ids in re.findall(r"(\w+)[^,(=]*\(IDX:([\d,-]+)\)", rest) if has_name(nodes, node) else ():
             found.setdefault(gres, []).extend(spelled_out(f"[{ids}]"))
     return {gres: ",".join(ids) for gres, ids in found.items()}

@@ -10,6 +10,7 @@ from devhook.slurm.allocation import SLURM_DIRECTORY
 
 # A reason that starts so is devhook's own.
 MARK = "devhook: "
+_BETWEEN = "\x01"
 _TIME_LIMIT, _NOTIFY_TIME_LIMIT = 8, 1
 
 
@@ -31,12 +32,12 @@ def _run(name: str, *arguments: str, time_limit: float = _TIME_LIMIT) -> str:
     return output
 
 
-def _node_name() -> str:
+def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
 
 
 def _state() -> NodeState:
-    shown = _run("scontrol", "show", "node", _node_name())
+    shown = _run("scontrol", "show", "node", node_name())
     if not (state := re.search(r"(?<!\w)State=(\S+)", shown)):
         raise OSError(0, "it shows no state for this node", "scontrol")
     # Slurm adds who set the reason, and when.
@@ -50,7 +51,7 @@ def drain(reason: str) -> None:
     # The reason tells nothing here, since Slurm can keep the last one of a node that is back in service.
     is_free = state.flags.isdisjoint(("DRAIN", "DOWN", "FAIL"))
     if is_free or (state.reason.startswith(MARK) and state.reason != reason):
-        _run("scontrol", "update", f"nodename={_node_name()}", "state=drain", f"reason={reason}")
+        _run("scontrol", "update", f"nodename={node_name()}", "state=drain", f"reason={reason}")
 
 
 def resume(mended: tuple[str, ...]) -> bool:
@@ -59,7 +60,7 @@ def resume(mended: tuple[str, ...]) -> bool:
     # An admin's request for a reboot keeps our reason, and resuming would cancel it.
     is_held = any(flag.startswith(("DOWN", "REBOOT")) for flag in state.flags)
     if is_ours := state.reason.startswith(mended) and "DRAIN" in state.flags and not is_held:
-        _run("scontrol", "update", f"nodename={_node_name()}", "state=resume")
+        _run("scontrol", "update", f"nodename={node_name()}", "state=resume")
     return is_ours
 
 
@@ -67,13 +68,15 @@ def tell_job(job: str, text: str, time_limit: float = _NOTIFY_TIME_LIMIT) -> Non
     _run("scontrol", "notify", job, text, time_limit=time_limit)
 
 
-def nodes_of_job(job: str) -> str:
-    """Empty if Slurm is not here, or does not know."""
+def about_job(job: str) -> list[list[str]]:
+    """Returns the nodes, user id and two comments of each run. There are none if Slurm does not know it."""
+    fields = f":0{_BETWEEN},".join(("NodeList", "UserID", "admin_comment", "Comment:0"))
     for command in (
-        ("squeue", "-h", "-t", "all", "-o", "%N", "-j", job),
-        ("sacct", "-nXP", "-o", "NodeList", "-j", job),
+        ("squeue", "-h", "-t", "all", "-O", fields),
+        ("sacct", "-nXPD", f"--delimiter={_BETWEEN}", "-o", "NodeList,UID,AdminComment,Comment"),
     ):
         with suppress(OSError):
-            if (nodes := _run(*command).partition("\n")[0]) and " " not in nodes:
-                return nodes
-    return ""
+            rows = (line.split(_BETWEEN) for line in _run(*command, "-j", job).split("\n"))
+            if runs := [[*row, "", ""][:4] for row in rows if row[1:] and row[1].isdecimal()]:
+                return runs
+    return []

@@ -1,10 +1,10 @@
-"""Warnings for a Slurm job's own output, by way of the controller, since pyxis hides what a hook prints."""
+"""Warnings for a Slurm job's own output, and the turns that keep a large job from flooding it."""
 
 import errno
 import os
 import pwd
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from devhook.errors import NODE, Problem, printable, shorten
@@ -13,7 +13,7 @@ from devhook.linux.child import run_in_child
 from devhook.linux.mount_table import file_system_of
 from devhook.slurm.allocation import scontrol
 
-# How many of a step's nodes report what one check finds.
+# How many of a step's containers report what one check finds.
 VOICES = 3
 # Together, well under a second.
 _HOME_TIME_LIMIT, _CONTROLLER_TIME_LIMIT = 0.3, 0.5
@@ -23,27 +23,44 @@ _LOCAL_FILE_SYSTEMS = {"", "btrfs", "ext3", "ext4", "overlay", "tmpfs", "xfs", "
 _TURNS_LAST_SECONDS = 86400
 
 
-def tell_job(warnings: Sequence[Problem], context: Mapping[str, str], env: Mapping[str, str]) -> None:
-    job, node = context["slurm_job"], context["node"]
-    nodes = _number(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", ""))
-    rank = _number(env.get("SLURM_NODEID", ""))
-    is_large = max(nodes, rank + 1) > VOICES
-    if not job.isdecimal():
-        return
-    if is_large:
-        cluster = "".join(filter(str.isalnum, env.get("SLURM_CLUSTER_NAME", "")[:64]))
-        step, run = _number(context.get("slurm_step", "")), _number(env.get("SLURM_RESTART_COUNT", ""))
-        warnings = _this_nodes_share(warnings, f"{cluster}.{job}.{run}.{step}", rank)
+def tell_job(
+    warnings: Sequence[Problem],
+    text: str,
+    tell: Callable[[str], bool],
+    context: Mapping[str, str],
+    env: Mapping[str, str],
+) -> None:
+    """What `tell` cannot deliver goes through the controller, since pyxis hides what a hook prints."""
+    job, node, is_large = context["slurm_job"], context["node"], _is_large(env)
+    warnings = own_share(warnings, env)
     lines = [f"devhook: warning: on {node}, {warning.sentence()}" for warning in warnings[:_MAX_LINES]]
     if is_large or len(warnings) > _MAX_LINES:
-        lines += [f"devhook: there may be more, which `devhook why {job}` shows on each node"] * bool(lines)
-    if lines:
-        text = "\n".join(shorten(printable(line), _MAX_LINE) for line in lines)
-        scontrol(["notify", job, text], env, _CONTROLLER_TIME_LIMIT)
+        lines.append(f"devhook: there may be more, which `devhook why {job}` shows on each node")
+    notice = "\n".join(shorten(printable(line), _MAX_LINE) for line in lines)
+    if warnings and not tell(notice if is_large else text) and job.isdecimal():
+        scontrol(["notify", job, notice], env, _CONTROLLER_TIME_LIMIT)
 
 
-def _this_nodes_share(warnings: Sequence[Problem], step: str, rank: int) -> list[Problem]:
-    """The nodes take turns in their user's home. Sharing none, later ones speak only of their devices."""
+def _place(env: Mapping[str, str]) -> tuple[int, int]:
+    """Returns this container's number among its step's, and how many they are. pyxis names no task."""
+    nodes = _number(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", ""))
+    if "SLURM_PROCID" in env:
+        return _number(env["SLURM_PROCID"]), max(nodes, _number(env.get("SLURM_STEP_NUM_TASKS", "")))
+    return _number(env.get("SLURM_NODEID", "")), nodes
+
+
+def _is_large(env: Mapping[str, str]) -> bool:
+    rank, count = _place(env)
+    return max(count, rank + 1) > VOICES
+
+
+def own_share(warnings: Sequence[Problem], env: Mapping[str, str], topic: str = "") -> Sequence[Problem]:
+    """Containers take turns in their user's home. Sharing none, later ones speak only of their devices."""
+    if not _is_large(env):
+        return warnings
+    rank, cluster = _place(env)[0], "".join(filter(str.isalnum, env.get("SLURM_CLUSTER_NAME", "")[:64]))
+    numbers = (_number(env.get(f"SLURM_{name}", "")) for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
+    step = ".".join((cluster, *map(str, numbers))) + topic
 
     def in_turn() -> set[str]:
         home = _home()

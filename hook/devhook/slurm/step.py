@@ -1,7 +1,7 @@
-"""A container that a Slurm step's tasks share.
+"""A container in a Slurm job, which has only some of the node's devices.
 
-Each task's cgroup may have its own devices, and the hook runs in whichever task comes first. The container
-must hold them all.
+Each task's cgroup may have its own, too. Where tasks share a container, the hook runs in whichever comes
+first, and the container must hold them all.
 """
 
 import errno
@@ -16,7 +16,7 @@ from devhook.model.checks import STEP_ALLOCATION, Finding
 from devhook.model.device import Device, not_the_jobs
 from devhook.model.grant import ACCELERATOR, NETWORK_ROLES, Choice, Scan, Terms
 from devhook.plan.target import Scheduler, Target
-from devhook.slurm import denied_nodes
+from devhook.slurm import MEMLOCK_LINE, SLURMD_MEMLOCK_LINE, denied_nodes
 from devhook.slurm.allocation import (
     GPUS,
     NICS,
@@ -37,12 +37,10 @@ _INDEX = re.compile(r"([0-9]{1,9})(:[0-9]+)?")
 Devices = tuple[Device, ...]
 
 
-def in_step(target: Target, env: Mapping[str, str]) -> Target:
+def in_step(target: Target, env: Mapping[str, str], is_shared: bool = True) -> Target:
     """Returns the target as a step with these variables has it."""
-    is_bound = env.get("SLURM_NTASKS") != "1" and any(map(env.get, _GPU_BINDINGS))
-    has_nics = "SLURM_STEP_NICS" in env or "nic" in env.get("SLURMD_TRES_BIND", "")
     advice = target.caller.advice._replace(
-        memlock="PropagateResourceLimitsExcept=MEMLOCK in slurm.conf, and LimitMEMLOCK=infinity for slurmd",
+        memlock=_memlock_remedy(target),
         # A job's user, cgroup and limits are not its author's to choose.
         fault=NODE,
         for_admin=FOR_ADMIN,
@@ -51,23 +49,54 @@ def in_step(target: Target, env: Mapping[str, str]) -> Target:
         # Slurm 22.05 withholds adapters from tasks that it binds to GPUs.
         remedy = "ask for GPUs with --gpus-per-node; or, on Slurm 22.05 alone, add --accel-bind=n to srun"
         advice = advice._replace(allocate=remedy)
-    return target._replace(scheduler=Step()).told(
+    return target._replace(scheduler=(SharedStep if is_shared else Task)(env)).told(
         allocated=frozenset([ACCELERATOR] * any(sign in env for sign in _GPU_SIGNS)),
-        per_task=frozenset([ACCELERATOR] * is_bound + [*NETWORK_ROLES] * has_nics),
+        per_task=frozenset(
+            [ACCELERATOR] * _binds_gpus(env) + [*NETWORK_ROLES] * _has_nics(env) if is_shared else ()
+        ),
         advice=advice,
         node_count=int(nodes) if (nodes := env.get("SLURM_JOB_NUM_NODES", "")[:9]).isdecimal() else 0,
     )
 
 
-class Step(Scheduler):
+def _binds_gpus(env: Mapping[str, str]) -> bool:
+    return env.get("SLURM_NTASKS") != "1" and any(map(env.get, _GPU_BINDINGS))
+
+
+def _has_nics(env: Mapping[str, str]) -> bool:
+    return "SLURM_STEP_NICS" in env or "SLURM_JOB_NICS" in env or NICS in env.get("SLURMD_TRES_BIND", "")
+
+
+def _memlock_remedy(target: Target) -> str:
+    if target.spec.sets_memlock:
+        return "set no lower one for the container, by --ulimit or in its config.json"
+    return f"{MEMLOCK_LINE} in slurm.conf, and {SLURMD_MEMLOCK_LINE} for slurmd"
+
+
+class Task(Scheduler):
+    """For a container of one task's own. Its cgroup tells whose a device is, unless the node is broken."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self.env = env
+
+    def share(self, host: Host, family: Family, terms: Terms, scan: Scan) -> Scan:
+        if family.role in NETWORK_ROLES:
+            others = broken_elsewhere(host, scan.devices, NICS, self.env, "" if _has_nics(self.env) else None)
+            return scan._replace(devices=_with_owners(scan.devices, others)) if others else scan
+        if family.role == ACCELERATOR and scan.spare is None and terms.stance.giver != NOBODY:
+            return scan._replace(devices=_without_others_gpus(host, scan.devices, self.env))
+        return scan
+
+
+class SharedStep(Task):
     def share(self, host: Host, family: Family, terms: Terms, scan: Scan) -> Scan:
         is_wanted = terms.needed or any(not selection.none for selection in terms.selections)
         if family.role == ACCELERATOR and scan.spare is None and terms.stance.giver != NOBODY:
-            devices, findings = _share_gpus(host, scan.devices, terms)
+            devices, findings = _share_gpus(host, scan.devices, terms, self.env)
             return scan._replace(devices=devices, findings=scan.findings + findings * is_wanted)
         is_parted = any(d.unavailable or (d.nodes and d.nodes[0].fault) for d in scan.devices)
         if family.role in NETWORK_ROLES and family.role in terms.caller.per_task and is_wanted and is_parted:
-            return _share_adapters(host, scan, terms.env)
+            return _share_adapters(host, scan, self.env)
         return scan
 
     def adjust(self, family: Family, terms: Terms, scan: Scan, choice: Choice) -> Choice:
@@ -131,14 +160,18 @@ def _may_be_bound(host: Host, env: Mapping[str, str]) -> bool:
     return resource is None or resource.has_cores
 
 
-def _share_gpus(host: Host, devices: Devices, terms: Terms) -> tuple[Devices, tuple[Finding, ...]]:
-    is_bound, gpus = (
-        ACCELERATOR in terms.caller.per_task,
-        [device for device in devices if not device.part_of],
-    )
-    if any(node.fault for gpu in gpus for node in gpu.nodes):
-        bdfs = {gpu.bdf for gpu in broken_elsewhere(host, devices, GPUS, terms.env, _listed_ids(terms))}
-        devices = _counted(_with_owners(devices, [d for d in devices if d.bdf in bdfs])) if bdfs else devices
+def _without_others_gpus(host: Host, devices: Devices, env: Mapping[str, str]) -> Devices:
+    if not any(node.fault for gpu in devices if not gpu.part_of for node in gpu.nodes):
+        return devices
+    bdfs = {gpu.bdf for gpu in broken_elsewhere(host, devices, GPUS, env, _listed_ids(env))}
+    return _counted(_with_owners(devices, [d for d in devices if d.bdf in bdfs])) if bdfs else devices
+
+
+def _share_gpus(
+    host: Host, devices: Devices, terms: Terms, env: Mapping[str, str]
+) -> tuple[Devices, tuple[Finding, ...]]:
+    is_bound, gpus = _binds_gpus(env), [device for device in devices if not device.part_of]
+    devices = _without_others_gpus(host, devices, env)
     ours = {device.bdf for device in devices if not (device.part_of or device.unavailable)}
     if not ours or not (any(map(_is_denied, gpus)) or len(gpus) < len(devices)):
         return devices, ()
@@ -146,7 +179,7 @@ def _share_gpus(host: Host, devices: Devices, terms: Terms) -> tuple[Devices, tu
         unread := [fault for gpu in gpus if gpu.doubt and not gpu.nodes for fault in gpu.faults]
     ):
         return devices, tuple(unread)  # Whose that one is decides what the other tasks have.
-    if not (steps := _steps_gpus(host, devices, ours, terms.env, is_bound)):
+    if not (steps := _steps_gpus(host, devices, ours, env, is_bound)):
         return devices, (*_counted_past(gpus, terms), _unknown("GPUs", denied_nodes.PER_NODE))
     if not (fellows := [gpu for gpu in gpus if gpu.bdf in steps and _is_denied(gpu)]):
         return devices, ()
@@ -168,12 +201,12 @@ def _counted(devices: Devices) -> Devices:
     return tuple(d._replace(index=None if d.part_of or d.unavailable else ours.index(d.bdf)) for d in devices)
 
 
-def _listed_ids(terms: Terms) -> str | None:
+def _listed_ids(env: Mapping[str, str]) -> str | None:
     """Returns the step's GPU ids: "" if they may be only the first task's, and None if it has none."""
-    ids = terms.env.get(_STEP_GPUS, "")
+    ids = env.get(_STEP_GPUS, "")
     count = str(ids.count(",") + 1)
-    is_whole = terms.env.get(_GPUS_ON_NODE, "" if ACCELERATOR in terms.caller.per_task else count) == count
-    return ids * is_whole if ACCELERATOR in terms.caller.allocated else None
+    is_whole = env.get(_GPUS_ON_NODE, "" if _binds_gpus(env) else count) == count
+    return ids * is_whole if any(sign in env for sign in _GPU_SIGNS) else None
 
 
 def _steps_gpus(

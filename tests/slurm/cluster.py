@@ -14,7 +14,9 @@ from tests.support.waiting import eventually
 
 from .pyxis import Pyxis
 
-PACKAGES = ("munge", "slurmctld", "slurmd", "slurm-client", "slurm-wlm-basic-plugins")
+# Under .tools. scripts/setup has made its programs look for their libraries at SLURM_ROOT.
+SLURM = "slurm"
+SLURM_ROOT = "/srv/slurm"
 NODES = ("node1", "node2")
 IDLE = ("idle", "none")
 CONTROLLERS = ("devices", "freezer")
@@ -33,6 +35,7 @@ GresTypes=gpu,nic
 MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
+KillOnBadExit=1
 RebootProgram=/bin/true
 Prolog=/usr/libexec/devhook/slurm-prolog
 HealthCheckProgram=/etc/slurm/health
@@ -82,18 +85,23 @@ class Member(SimulatedMachine):
         self.run("sh", "-ec", OWN_PROC, check=True)
         self.run("unshare", f"--uts={self.write('/run/uts', '')}", "hostname", name, check=True)
         self.enter += (f"--uts={self.path('/run/uts')}",)
-        for package in PACKAGES:
-            files = need_tool(f"{package}/usr")
-            skipped = shutil.ignore_patterns("share")
-            shutil.copytree(files, self.path("/usr"), symlinks=True, ignore=skipped, dirs_exist_ok=True)
-        for program in self.path("/usr/sbin").glob("slurm*-wlm"):
-            program.rename(str(program).removesuffix("-wlm"))
+        self._install_slurm()
         for path, text in FILES.items():
             self.write(path, text)
         for script in (REPO / "packaging/slurm").glob("slurm-*"):
             self.write(f"/usr/libexec/devhook/{script.name}", script.read_text(), 0o755)
         self.write("/etc/slurm/health", HEALTH, 0o755)
         self.write("/run/munge/key", key, 0o600)
+
+    def _install_slurm(self):
+        programs = need_tool(f"{SLURM}/programs")
+        self.path(SLURM_ROOT).symlink_to(f"{self.repo}/.tools/{SLURM}")
+        for file in (*programs.glob("*bin/*"), *programs.glob("lib/*/slurm-wlm")):
+            name = str(file.relative_to(programs))
+            link = self.path(f"/usr/{name if file.is_dir() else name.removesuffix('-wlm')}")
+            # The machine may have a Slurm of its own.
+            shutil.rmtree(link) if link.is_dir() else link.unlink(missing_ok=True)
+            link.symlink_to(f"{SLURM_ROOT}/programs/{name}")
 
     def start_munge(self):
         files = (f"--{name}-file=/run/munge/{name}" for name in ("key", "log", "pid", "seed"))
@@ -122,8 +130,8 @@ class Member(SimulatedMachine):
 class Cluster:
     """Two nodes, each with four GPUs and two adapters, and a login machine that runs the controller."""
 
-    def __init__(self, cleanup, gres, cpus="CPUs=4", task_plugins="task/cgroup"):
-        """`gres` has the lines of gres.conf for each of a node's resources."""
+    def __init__(self, cleanup, gres, cpus="CPUs=4", task_plugins="task/cgroup", extra_conf=""):
+        """`gres` has the lines of gres.conf for each of a node's resources. `extra_conf` ends slurm.conf."""
         need_root()
         need("ip")
         # When its input closes this ends, and with it every daemon and job, even if the tests are killed.
@@ -140,7 +148,7 @@ class Cluster:
             machine = Member(name, gpu_node() if name in NODES else SimulatedHost(name), init.pid, key)
             cleanup.callback(machine.close)
             conf = SLURM_CONF.format(gres=",".join(gres), cpus=cpus, task_plugins=task_plugins)
-            machine.write("/etc/slurm/slurm.conf", conf)
+            machine.write("/etc/slurm/slurm.conf", f"{conf}{extra_conf}\n")
             machine.write("/etc/slurm/gres.conf", "".join(gres.values()))
             machine.start_munge()
             self.machines.append(machine)
@@ -172,7 +180,8 @@ class Cluster:
     def state(self, node):
         """The node's state, and the reason for it."""
         state, _, reason = self.slurm("sinfo", "-hn", node.name, "-o", "%T %E").partition(" ")
-        return state, reason
+        # Without an accounting database, Slurm 24.11 keeps the last reason of a node that is back in service.
+        return state, IDLE[1] if state.startswith(("idle", "mixed", "allocated", "completing")) else reason
 
     def job(self, job, fields):
         return self.slurm("squeue", "-h", "-t", "all", "-j", job, "-O", fields).split()

@@ -52,25 +52,24 @@ def test_four_tasks_each_open_their_own_gpu_and_its_adapter(cluster, dev):
 
 @either_dev
 def test_four_tasks_with_adapters_as_a_gres(gres_cluster, dev):
-    # Without --accel-bind=n, Slurm 22.05 denies every adapter to tasks that are bound to GPUs.
-    output = run(gres_cluster, "-n4", *ONE_GPU_EACH, "--gres=nic:2", "--accel-bind=n", **AUTO, **dev)
+    output = run(gres_cluster, "-n4", *ONE_GPU_EACH, "--gres=nic:2", **AUTO, **dev)
 
     assert_each_has_its_gpu_and_adapter(output, [0, 1, 2, 3])
 
 
 @either_dev
 def test_tasks_that_are_each_bound_to_an_adapter(socket_cluster, dev):
-    binding = ("--gres=nic:2", "--accel-bind=n", "--cpu-bind=map_cpu:0,1")
+    binding = ("--gres=nic:2", "--tres-bind=gres/nic:closest", "--cpu-bind=map_cpu:0,1")
 
     output = run(socket_cluster, "-n2", *ONE_GPU_EACH, *binding, **AUTO, **dev)
 
     assert (opened(output, "nvidia"), opened(output, "uverbs")) == ([{0}, {2}], [{0}, {1}])
 
 
-def test_step_whose_adapters_slurm_withholds_is_told_how_to_get_them(gres_cluster):
-    done = gres_cluster.submit(*gres_cluster.pyxis.srun("-n2", *ONE_GPU_EACH, "--gres=nic:2"), **AUTO)
+def test_tasks_that_are_bound_to_gpus_share_all_of_the_steps_adapters(gres_cluster):
+    output = run(gres_cluster, "-n2", *ONE_GPU_EACH, "--gres=nic:2", **dict.fromkeys(AUTO, "all"))
 
-    assert done.returncode != 0 and "--accel-bind=n" in done.stderr
+    assert (opened(output, "nvidia"), opened(output, "uverbs")) == ([{0}, {1}], [{0, 1}] * 2)
 
 
 @either_dev

@@ -30,7 +30,13 @@ def test_it_has_every_system_call_that_the_source_names():
     assert subprocess.run(argv, capture_output=True, text=True, check=True).stdout == ""
 
 
-REWRITTEN = ("json.scanner", "json.decoder", "tomllib._re", "devhook.slurm.gres", "devhook.formats.hostlist")
+REWRITTEN = (
+    "json.scanner",
+    "json.decoder",
+    "tomllib._re",
+    "devhook.slurm.config",
+    "devhook.formats.hostlist",
+)
 
 
 def test_patterns_that_the_build_compiles_are_those_that_re_would(monkeypatch):

@@ -179,7 +179,7 @@ class _Launch:
         passed = {name: env.get(name, "") for name in self.command.passed()}
         request, target = self._stage(attempt, env, passed, Spec(given=self.command.given()))
         leader = pid = next(processes := meeting.processes(said), 0)
-        while pid and not os.access(f"/proc/{pid}/root", os.F_OK):
+        while pid and not process.may_inspect(pid):
             pid = next(processes, 0)
         if not pid:
             # A setuid start, of an image with no shell.

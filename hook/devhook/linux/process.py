@@ -33,6 +33,12 @@ def namespace(pid: int | str, kind: str) -> int:
     return os.stat(f"/proc/{pid}/ns/{kind}").st_ino
 
 
+def may_inspect(pid: int) -> bool:
+    with suppress(OSError):
+        return bool(namespace(pid, "mnt"))
+    return False
+
+
 def shares_namespace(pid: int | str, kind: str) -> bool:
     try:
         return namespace(pid, kind) == namespace("self", kind)

@@ -62,6 +62,9 @@ def _choose(family: Family, terms: Terms, scan: Scan, peers: Peers) -> Choice:
             from devhook.plan.auto import with_nearest
 
             choice = with_nearest(choice, str(selection), scan, terms, peers.anchors)
+        if terms.stance.verifies and family.name in terms.caller.stock_hooks:
+            # Unlike a device plugin, it was to give each device that `all` stands for.
+            choice = choice._replace(named=choice.devices, implied=())
         choices.append(steps.refine(choice, selection, scan, terms, peers))
     pinned = (terms.caller.pinned or {}).get(family.name)
     return merged(choices) if pinned is None else as_pinned(merged(choices), pinned, scan)

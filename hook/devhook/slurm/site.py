@@ -123,8 +123,9 @@ class Site:
             text = "it forgets why a job was refused soon after the job ends"
             yield text, self._line_with("AccountingStoreFlags=job_comment")
         for key, command in self.runtime_lines().items():
-            if (runtime := re.search(r"\S*\b(runc|crun)\b", command)) and "devhook" not in command:
-                line = command.replace(runtime[0], f"devhook-runtime --devhook-runtime={runtime[0]}", 1)
+            runtime, _, rest = command.partition(" ")
+            if os.path.basename(runtime) in ("runc", "crun"):
+                line = f"/usr/bin/devhook-runtime --devhook-runtime={runtime} {rest}"
                 yield "`srun --container` goes unchecked", f'make it {key}="{line}" in oci.conf'
 
     def _memlock(self) -> Iterator[Gap]:

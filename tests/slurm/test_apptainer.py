@@ -5,7 +5,7 @@ import pytest
 from devhook.slurm.job_output import VOICES
 from tests.support.apptainer import Apptainer
 from tests.support.cases import QUIET_POLICY
-from tests.support.oci import nodes, refusal, shown, usable
+from tests.support.oci import PROBE, nodes, refusal, shown
 from tests.support.waiting import eventually
 
 from .test_steps import AUTO, ONE_GPU_EACH, opened
@@ -42,7 +42,8 @@ def adapters(done):
 def test_job_with_one_adapter_of_two_sees_and_opens_only_that_one(site, command, options):
     done = site.submit(*ONE_ADAPTER, *command(*options), **ALL)
 
-    assert (usable(done), adapters(done)) == ({"uverbs0", "rdma_cm"}, {"mlx5_0"})
+    found = {name: result for name, result in nodes(done).items() if not name.startswith(("nvidia", "dri"))}
+    assert (found, adapters(done)) == ({"uverbs0": "opens", "rdma_cm": "opens"}, {"mlx5_0"})
     assert "devhook" not in done.stderr
 
 
@@ -87,7 +88,11 @@ def test_each_task_has_its_own_gpu_and_the_adapter_near_it(site, command):
 
 
 def test_tasks_that_share_a_container_each_find_their_adapter_in_it(site, command):
-    done = site.submit("srun", "-n4", *ONE_GPU_EACH, "--gres=nic:2", *command("--sharens", "--nv"), **AUTO)
+    # The container ends with the task that made it, so they wait for each other, as MPI's would.
+    meet = "j=/tmp/$SLURM_JOB_ID; touch $j.$$; until [ $(ls $j.* | grep -c .) = 4 ]; do sleep 0.1; done"
+    argv = command("--sharens", "--nv", script=f"{PROBE}{meet}")
+
+    done = site.submit("srun", "-n4", *ONE_GPU_EACH, "--gres=nic:2", *argv, **AUTO)
 
     assert opened(done.stdout, "nvidia") == [{0}, {1}, {2}, {3}], done.stderr
     assert opened(done.stdout, "uverbs") == [{0, 1}] * 4

@@ -23,7 +23,7 @@ def step(request, clusters):
         return
     podman = Podman(node, request.param, request.param.replace("podman", "crun"), rootless=True)
     podman.install()
-    common = ("run", "--rm", "--network=host", "--volume=/sys:/sys:ro", "--cgroups=disabled")
+    common = ("run", "--rm", "-i", "--network=host", "--volume=/sys:/sys:ro", "--cgroups=disabled")
 
     def command(adapters, script=PROBE):
         run = [*podman.argv, *common, f"--env=MELLANOX_VISIBLE_DEVICES={adapters}", "--rootfs", podman.rootfs]

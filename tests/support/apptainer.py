@@ -16,9 +16,7 @@ RUNSCRIPT = '#!/bin/sh\necho "run $*"\n'
 class Apptainer:
     def __init__(self, machine, install=True):
         self.machine, self.prefix = machine, need_tool("apptainer").resolve()
-        self.env = {"HOME": f"{machine.scratch}/home"}
-        if not machine.path(self.env["HOME"]).exists():
-            machine.add_user()
+        self.env = {"HOME": machine.add_user()["HOME"]}
         # What a test changes of the installation stays in the machine.
         layers = f"lowerdir={self.prefix},upperdir=/srv/apptainer/upper,workdir=/srv/apptainer/work"
         machine.run("mkdir", "-p", "/srv/apptainer/upper", "/srv/apptainer/work", check=True)

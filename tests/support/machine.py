@@ -157,6 +157,9 @@ class SimulatedMachine(Machine):
         """An unprivileged account that can run rootless containers. Returns its environment."""
         home, runtime = f"{self.scratch}/home", f"/run/user/{USER}"
         lines = {"passwd": f"tester:x:{USER}:{USER}::{home}:/bin/sh", "group": f"tester:x:{USER}:"}
+        env = {"HOME": home, "XDG_RUNTIME_DIR": runtime}
+        if self.path(home).exists():
+            return env
         for name, line in (lines | dict.fromkeys(("subuid", "subgid"), "tester:3000000:65536")).items():
             with self.path(f"/etc/{name}").open("a") as file:
                 print(line, file=file)
@@ -164,7 +167,7 @@ class SimulatedMachine(Machine):
             self.path(directory).mkdir(parents=True)
             self.path(directory).chmod(0o700)
             os.chown(self.path(directory), USER, USER)
-        return {"HOME": home, "XDG_RUNTIME_DIR": runtime}
+        return env
 
     def state(self):
         """All that a start must leave as it found it."""

@@ -38,8 +38,8 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
         state = load_state(state_path)
         attempt.name = state.id
         bundle = Bundle(caller.bundle_directory(state, state_path))
-        attempt.join_job(caller.job_variables())
         attempt.request = request_of(bundle, cdi, [])
+        attempt.join_job(caller.job_variables(bundle.request.env))
         config = bundle.config()
         attempt.labels = {**attempt.labels, **pod_labels(config)}
         target = target_of(

@@ -46,7 +46,6 @@ def edit_for(call: RuntimeCall, runtime: str, env: dict[str, str]) -> int:
     env.pop(CHOICE_VARIABLE, None)
 
     def work(attempt: Attempt) -> None:
-        attempt.join_job(job_variables())
         if (pinned := _edit_bundle(attempt, call, runtime)) and len(text := json.dumps(pinned)) < _MAX_CHOICE:
             env[CHOICE_VARIABLE] = text
 
@@ -73,7 +72,8 @@ def _edit_bundle(attempt: Attempt, call: RuntimeCall, runtime: str) -> Pinned:
 
 
 def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bool, runtime: str) -> Pinned:
-    attempt.labels = {**attempt.labels, **pod_labels(bundle.config())}
+    attempt.labels = pod_labels(bundle.config())
+    attempt.join_job(job_variables(bundle.request.env))
     take_back(bundle, earlier)
     # The agent's hook may be another version, with another policy, than the one that plans here.
     take_back(bundle, {HOOKS: list(filter(is_agents_hook, entries_at(bundle, HOOKS)))})

@@ -40,6 +40,12 @@ def _nccl_is_off_verbs(settings: Mapping[str, str]) -> bool:
     return bool(is_disabled) or settings.get("NCCL_NET", "").lower() == "socket"
 
 
+def _is_slurms_list(settings: Mapping[str, str]) -> bool:
+    """Slurm gives every job that has adapters the names that they would have as ConnectX-3 cards."""
+    has_nics = "SLURM_JOB_NICS" in settings or "SLURM_STEP_NICS" in settings
+    return has_nics and settings.get("OMPI_MCA_btl_openib_if_include", "").startswith("mlx4_")
+
+
 def _has(variable: str) -> Callable[[Mapping[str, str]], bool]:
     return lambda settings: variable in settings
 
@@ -80,7 +86,7 @@ SETTINGS = (
     Selects(LIBFABRIC, "FI_SOCKETS_IFACE", INTERFACES, syntax.nccl_interfaces),
     Selects(OPEN_MPI, "OMPI_MCA_pml", ADAPTERS, lambda value, units: Reading([]), _mpi_has_another_way),
     Selects(OPEN_MPI, "OMPI_MCA_mtl_ofi_provider_include", ADAPTERS, syntax.fabric_providers),
-    Selects(OPEN_MPI, "OMPI_MCA_btl_openib_if_include", VERBS, syntax.verbs_names),
+    Selects(OPEN_MPI, "OMPI_MCA_btl_openib_if_include", VERBS, syntax.verbs_names, _is_slurms_list),
     Selects(OPEN_MPI, "OMPI_MCA_btl_tcp_if_include", INTERFACES, syntax.every_name),
     Selects(OPEN_MPI, "OMPI_MCA_oob_tcp_if_include", INTERFACES, syntax.every_name),
     Selects(GLOO, "GLOO_SOCKET_IFNAME", INTERFACES, syntax.every_name),

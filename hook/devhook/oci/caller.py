@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 
 from devhook.formats.schema import TEXT, array, fits, mapping
@@ -15,7 +16,7 @@ from devhook.request import parse_env
 # The wrapper sets it for the runtime that it becomes: it lasts one start, and no container can write it.
 CHOICE_VARIABLE = "DEVHOOK_CHOICE"
 VM_RUNTIMES = ("kata", "krun", "runsc")
-_MAX_NEIGHBOURS = 64
+_JOB, _MAX_NEIGHBOURS = "SLURM_JOB_ID", 64
 
 
 def callers_argv() -> list[str]:
@@ -31,10 +32,11 @@ def callers_variable(name: str) -> str:
     return _variable_of(os.getppid(), name)
 
 
-def job_variables() -> dict[str, str]:
+def job_variables(containers: Mapping[str, str]) -> Mapping[str, str]:
     """Returns those of the Slurm job that has called the runtime, if one has.
 
-    podman 4 keeps them from the runtime, but stays in the job's cgroup with it.
+    The runtime may not have them. Then the job's cgroup has podman, which does, or else Slurm has put them
+    in the container's.
     """
     with suppress(OSError):
         cgroup, pids = process.device_cgroup("self"), ["self", str(os.getppid())]
@@ -43,8 +45,10 @@ def job_variables() -> dict[str, str]:
             pids += read_attribute(f"{top}{cgroup}/cgroup.procs").split()[:_MAX_NEIGHBOURS]
         for pid in pids:
             with suppress(OSError):
-                if _variable_of(pid, "SLURM_JOB_ID"):
+                if _variable_of(pid, _JOB):
                     return parse_env(read_attribute(f"/proc/{pid}/environ").split("\0"))
+        if _JOB in containers and "/step_" in read_attribute("/proc/self/cgroup"):
+            return containers
     return {}
 
 

@@ -17,8 +17,9 @@ class RuntimeCall:
 
     @property
     def container(self) -> str:
-        """Engines put the id last."""
-        return "".join(self.rest[-1:])
+        """Engines put the id last, and Slurm's examples put only the bundle after it."""
+        words = self.rest[:-2] if self.rest[-2:-1] in (["-b"], ["--bundle"]) else self.rest
+        return "".join([word for word in words if not word.startswith("-")][-1:])
 
 
 def option(arguments: list[str], *names: str) -> str:

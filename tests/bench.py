@@ -20,6 +20,7 @@ from devhook.oci.notes import Note
 from devhook.samples.builder import SimulatedHost
 from tests.cuda.hosts import install_driver, node
 from tests.cuda.jobs import Job
+from tests.support.apptainer import Apptainer
 from tests.support.busy_node import add_ended_jobs, add_histories
 from tests.support.images import SITE, Tree
 from tests.support.machine import GUARD, PROGRAM, SYSTEM_PATH, USER, SimulatedMachine
@@ -233,6 +234,7 @@ def command_cases(machine, count):
         "plan": ["plan", "MELLANOX_VISIBLE_DEVICES=3"],
         "prestart --dry-run": ["prestart", "--dry-run", "--state", state],
         "doctor": ["doctor", "--engine=enroot"],
+        "slurm uses": ["slurm", "uses"],
         "doctor, without the wiring": ["doctor", "--engine=none"],
         "slurm prolog": ["slurm", "prolog"],
         "slurm health": ["slurm", "health", "--no-drain"],
@@ -353,6 +355,39 @@ def time_engines(rounds):
     measure(machine, podman_cases(machine) | slurm_cases(machine, case), rounds // 3)
 
 
+def apptainer_cases(machine, count):
+    """The real Apptainer, as a user. Each case is timed against the same command without devhook."""
+    apptainer, cases = Apptainer(machine), {}
+    bundle = verbs_bundle(machine)
+    machine.run("cp", "-an", f"{bundle.rootfs}/.", apptainer.sandbox, check=True)
+    furnish(machine, tested := apptainer.image("tested"))
+    sif, user = apptainer.sif(), ["/usr/bin/setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]
+    one, every = {"MELLANOX_VISIBLE_DEVICES": "3"}, {"MELLANOX_VISIBLE_DEVICES": "all"}
+    for name, words, env in (
+        ("nothing requested", [apptainer.sandbox], {}),
+        (f"1 of {count}", [apptainer.sandbox], one),
+        (f"1 of {count}, a SIF", [sif], one),
+        (f"{count} of {count}", [apptainer.sandbox], every),
+        (f"{count} of {count}, --contain", ["--contain", apptainer.sandbox], every),
+        (f"1 of {count}, with the test", [tested], one | {"DEVHOOK_TEST": "1"}),
+    ):
+        own, ours = (
+            [*user, f"{top}/bin/apptainer", "exec", *words, "true"] for top in ("/usr", "/usr/local")
+        )
+        cases[plain := f"Apptainer alone, {name}"] = {"argv": own, "env": apptainer.env}
+        cases[f"Apptainer, {name}, added"] = {"argv": ours, "env": apptainer.env | env, "less": plain}
+    for name, image in (("a directory", apptainer.sandbox), ("a SIF", sif)):
+        argv = [PROGRAM, "plan", "MELLANOX_VISIBLE_DEVICES=3", f"--rootfs={image}"]
+        cases[f"plan --rootfs, {name}, {count} adapters"] = {"argv": argv}
+    return cases
+
+
+def time_apptainer(rounds):
+    for count, share in ((8, 2), (128, 6)):
+        machine = machine_for(host_with(count))
+        measure(machine, apptainer_cases(machine, count), rounds // share + 1)
+
+
 def time_gpus(rounds):
     if absent := [tool for tool in GPU_TOOLS if not (TOOLS / tool / "ready").exists()]:
         print(f"GPUs: not measured, for .tools lacks {', '.join(absent)}. Run `scripts/setup cuda`.\n")
@@ -463,6 +498,7 @@ def time_monitor(rounds):
 PARTS = {
     "adapters": time_adapters,
     "engines": time_engines,
+    "apptainer": time_apptainer,
     "gpus": time_gpus,
     "test": time_test,
     "commands": time_commands,

@@ -20,7 +20,7 @@ Requires:       grep
 Recommends:     libudev.so.1()(64bit)
 
 %description
-devhook gives a podman, CRI-O or enroot container the devices that its
+devhook gives a podman, enroot or Apptainer container the devices that its
 variables ask for, with their nodes, mounts and cgroup rules. It refuses to
 start a container that would get only some of them.
 

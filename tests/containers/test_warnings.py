@@ -335,3 +335,12 @@ def test_doctor_looks_for_the_fabric_manager_where_nvml_does_not_tell(process_ta
     assert machine.spawn(program).stdout.readline() == "up\n"
 
     assert fabric_findings(machine) == ""
+
+
+def test_memlock_remedy_is_no_option_where_rootless_podman_could_not_obey_it(machine, podman_on):
+    podman = podman_on(machine, rootless=True).install()
+    podman.argv[:0] = ["prlimit", "--memlock=65536"]
+
+    said = podman.run("--env=MELLANOX_VISIBLE_DEVICES=4").stderr
+
+    assert "the memlock limit is 64 KiB" in said and "limits.conf" in said and "--ulimit" not in said

@@ -93,6 +93,15 @@ def test_life_of_a_package(simulate, built, kind):
     assert "policy denies it" in refusal(start(**FIFTH))
     assert root.run("devhook", "doctor", "--engine=enroot", "--engine=crio").returncode == 0
 
+    root.write("/usr/sbin/slurmd", "#!/bin/sh\n", 0o755)
+    root.write("/etc/slurm/slurm.conf", "Prolog=/usr/libexec/devhook/slurm-prolog\n")
+    stopped = machine.run(*remove)
+    assert (
+        stopped.returncode and "Prolog=/usr/libexec/devhook/slurm-prolog" in stopped.stdout + stopped.stderr
+    )
+    assert root.run("devhook", "doctor", "--engine=enroot").returncode == 0
+    root.run("rm", "/usr/sbin/slurmd", "/etc/slurm/slurm.conf", check=True)
+
     machine.run(*remove, check=True)
     left = root.run("find", "/etc", "/usr", "!", "-type", "d").stdout.split()
     assert sorted(left) == ["/etc/devhook/policy.toml", STOCK]

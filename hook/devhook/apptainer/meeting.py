@@ -10,6 +10,7 @@ import select
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 
 from devhook.linux import process, syscalls
 from devhook.linux.files import list_directory, read_attribute, read_bytes
@@ -21,6 +22,7 @@ PLACE, _SCRIPT = "/.singularity.d/devhook", "/.singularity.d/env/zz-devhook.sh"
 # Apptainer gives its scripts a minute.
 LONGEST_TEST = 45
 _POLL_SECONDS, _ABANDONED_SECONDS = 0.25, 86400
+_SIGKILL = 9
 _RELAY_ENV = {"LD_PRELOAD": "", "LD_LIBRARY_PATH": f"{PLACE}/{GLIBC}", **as_it_is(f"{PLACE}/devhook")}
 _TALK = f"""{{
     echo $$ >{PLACE}/calls
@@ -56,6 +58,7 @@ class Meeting:
 
     def __init__(self, launcher: int, probes_files: Mapping[str, str]) -> None:
         self.launcher, self._started = launcher, process.start_time(launcher)
+        self._stuck = 0
         top = stores.own_directory("apptainer")
         for name in os.listdir(top):
             with suppress(OSError):
@@ -86,15 +89,18 @@ class Meeting:
 
     def hear(self, seconds: float = float("inf")) -> str:
         """Returns the container's next call, or "" if Apptainer has ended or the time is up."""
-        watched, pause, deadline = [self._calls], _POLL_SECONDS, time.monotonic() + seconds
+        watched, pause, deadline, call = [self._calls], _POLL_SECONDS, time.monotonic() + seconds, b""
         with suppress(OSError):  # Before Linux 5.3, only looking again tells of its end.
             watched, pause = [self._calls, syscalls.pidfd_open(self.launcher)], 3600
-        while (
-            process.start_time(self.launcher) == self._started and (left := deadline - time.monotonic()) > 0
-        ):
+        while not call.endswith(b"\n"):
+            if (
+                process.start_time(self.launcher) != self._started
+                or (left := deadline - time.monotonic()) <= 0
+            ):
+                return ""
             if self._calls in select.select(watched, [], [], min(pause, left))[0]:
-                return os.read(self._calls, MAX_LINE).decode(errors="replace").strip()
-        return ""
+                call += os.read(self._calls, MAX_LINE)
+        return call.decode(errors="replace").strip()
 
     def processes(self, said: str) -> Iterator[int]:
         """Yields the container's, oldest first. The id that it has `said` may be another namespace's."""
@@ -111,15 +117,17 @@ class Meeting:
         # Those that were started after the launcher come first.
         yield from (pid for pid in sorted(pids, key=lambda p: (p < self.launcher, p)) if is_inside(str(pid)))
 
+    @cached_property
     def variables(self) -> dict[str, str]:
         lines = os.fsdecode(read_bytes(f"{self.directory}/variables")).split("\n")
         return parse_env(line.replace("\\u000A", "\n") for line in lines)
 
-    def run_test(self, order: Order) -> bytes | None:
-        """Returns the probe's report, or None if it does not end."""
+    def run_test(self, order: Order, leader: int) -> bytes | None:
+        """Returns the probe's report, or None if it does not end. Then `end` will kill process `leader`."""
         self._write(ORDER, json.dumps([order, 0]))
         os.write(self._answers, b"test\n")
         if not self.hear(order.seconds + PATIENCE):
+            self._stuck = leader
             return None
         return read_bytes(f"{self.directory}/{REPORT}", MAX_LINE * (len(order.trials) + 1))
 
@@ -131,6 +139,8 @@ class Meeting:
         if users_mounts is not None:
             os.write(self._answers, os.fsencode(f"start {users_mounts}\n"))
         os.close(self._answers)
+        if self._stuck:
+            os.kill(self._stuck, _SIGKILL)
 
 
 def _remove(path: str) -> None:

@@ -9,6 +9,7 @@ import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from devhook.apptainer.command import DRIVER_FAMILY, DRIVER_OPTION, Command
@@ -54,7 +55,6 @@ _NO_WAY_IN = (
     "Apptainer lets devhook add nothing to this container",
     "leave out --writable, or run `devhook test`",
 )
-_SIGKILL = 9
 
 
 class _OnTheHost(Container):
@@ -167,15 +167,14 @@ class _Launch:
         _leave_the_launcher()
         users_mounts = None
         try:
-            if said := meeting.hear():
-                env = meeting.variables()
-                if not self.new_attempt().run(lambda attempt: self._inside(attempt, meeting, said, env)):
-                    listed = env.get("APPTAINER_BIND", "").split(",")
-                    users_mounts = ",".join(path for path in listed if path not in self.mounted)
+            if (said := meeting.hear()) and not self.new_attempt().run(partial(self._inside, meeting, said)):
+                listed = meeting.variables.get("APPTAINER_BIND", "").split(",")
+                users_mounts = ",".join(path for path in listed if path not in self.mounted)
         finally:
             meeting.end(users_mounts)
 
-    def _inside(self, attempt: Attempt, meeting: Meeting, said: str, env: dict[str, str]) -> None:
+    def _inside(self, meeting: Meeting, said: str, attempt: Attempt) -> None:
+        env = meeting.variables
         passed = {name: env.get(name, "") for name in self.command.passed()}
         request, target = self._stage(attempt, env, passed, Spec(given=self.command.given()))
         leader = pid = next(processes := meeting.processes(said), 0)
@@ -217,10 +216,7 @@ def _tested(attempt: Attempt, test: "Test", access: Access, meeting: Meeting) ->
     if not test.trials:
         return test.judged([])
     order = test.order(access.env, access.cwd)
-    report = meeting.run_test(order._replace(seconds=min(order.seconds, LONGEST_TEST)))
-    if report is None:
-        with suppress(OSError):
-            os.kill(access.leader, _SIGKILL)
+    report = meeting.run_test(order._replace(seconds=min(order.seconds, LONGEST_TEST)), access.leader)
     unheard = Result(FAILED, text=f"its own process {'did not end' if report is None else 'gave no result'}")
     return attempt.tested(test, read_results(report or b"", len(test.trials)) or [unheard] * len(test.trials))
 

@@ -5,8 +5,10 @@ WORKERS ?= 3
 # For `make image`.
 ENGINE ?= podman
 IMAGE ?= devhook:$(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' hook/devhook/__init__.py)
+# For `make test-slurm` and `make test-slurm-newest`: pytest's arguments.
+TESTS ?= tests/slurm
 
-.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-slurm test-kubernetes test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
+.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-slurm test-slurm-newest test-kubernetes test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo
@@ -38,7 +40,11 @@ test-kernel: bundle
 
 test-slurm: bundle
 	@scripts/setup slurm
-	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest tests/slurm
+	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest $(TESTS)
+
+test-slurm-newest: bundle
+	@scripts/setup slurm-newest
+	$(PY) -m tests.slurm.newest $(TESTS)
 
 test-kubernetes: bundle agent-bundle
 	@scripts/setup kubernetes

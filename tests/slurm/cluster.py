@@ -1,12 +1,17 @@
-"""Debian's Slurm on simulated machines, which share a private network and process table."""
+"""Debian's Slurm on simulated machines, which share a private network and process table.
+
+That is Debian 13's on cgroup v1, or in the guest that newest.py starts, Debian unstable's on cgroup v2.
+"""
 
 import os
 import shlex
 import shutil
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 from devhook.samples import SimulatedHost, gpu_node
+from tests.kernel.lab.layout import IN_GUEST
 from tests.support.cgroups import make_cgroup
 from tests.support.machine import SYSTEM_PATH, USER, SimulatedMachine
 from tests.support.tools import REPO, need, need_root, need_tool
@@ -15,10 +20,11 @@ from tests.support.waiting import eventually
 from .pyxis import Pyxis
 
 # Under .tools. scripts/setup has made its programs look for their libraries at SLURM_ROOT.
-SLURM = "slurm"
+SLURM = "slurm-newest" if IN_GUEST else "slurm"
 SLURM_ROOT = "/srv/slurm"
 NODES = ("node1", "node2")
 IDLE = ("idle", "none")
+CGROUP_VERSION = 2 if IN_GUEST else 1
 CONTROLLERS = ("devices", "freezer")
 SLURM_CONF = """
 ClusterName=test
@@ -49,12 +55,16 @@ PartitionName=all Nodes=ALL Default=YES
 """
 # Only when a test asks, or it would drain a node before the prolog could.
 HEALTH = """#!/bin/sh
-rm /run/health-wanted 2>/dev/null || exit 0
+[ -e /run/health-wanted ] && rm /run/health-wanted 2>/dev/null || exit 0
 /usr/libexec/devhook/slurm-health >/run/health-said 2>&1
 mv /run/health-said /run/health-done
 """
+CGROUP_CONF = {
+    1: "CgroupPlugin=cgroup/v1\n",
+    2: "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nEnableControllers=yes\n",
+}
 FILES = {
-    "/etc/slurm/cgroup.conf": "CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n",
+    "/etc/slurm/cgroup.conf": f"{CGROUP_CONF[CGROUP_VERSION]}ConstrainDevices=yes\n",
     "/etc/hosts": f"127.0.0.1 localhost\n127.0.0.2 login {' '.join(NODES)}\n",
 }
 # The simulated parts of /proc move to one that shows the cluster's processes.
@@ -75,11 +85,26 @@ exec slurmd -D
 """
 
 
+def slurmd_on_v1(cleanup):
+    """The arguments of a shell that becomes slurmd."""
+    joins = [f"echo $$ >{make_cgroup(cleanup, each)}/cgroup.procs" for each in CONTROLLERS]
+    return "; ".join((*joins, 'exec unshare --cgroup sh -ec "$0"')), SLURMD
+
+
+def slurmd_on_v2(init, node):
+    """slurmd must be alone in its cgroup, and puts its jobs beside process 1's. These end with the guest."""
+    top = Path(f"/sys/fs/cgroup/cluster-{init}")
+    for name in ("init", node.name):
+        (top / name).mkdir(parents=True, exist_ok=True)
+    (top / "init/cgroup.procs").write_text(Path(f"/proc/{init}/task/{init}/children").read_text())
+    return (f"echo $$ >{top}/{node.name}/cgroup.procs; exec slurmd -D",)
+
+
 class Member(SimulatedMachine):
     """A machine with Slurm installed, inside the namespaces that process `init` made."""
 
     def __init__(self, name, host, init, key):
-        super().__init__(host, cgroup_version=1)
+        super().__init__(host, cgroup_version=CGROUP_VERSION)
         self.name = name
         self.enter += (f"--pid=/proc/{init}/ns/pid_for_children", f"--net=/proc/{init}/ns/net")
         self.run("sh", "-ec", OWN_PROC, check=True)
@@ -158,9 +183,8 @@ class Cluster:
         try:
             cleanup.enter_context(self.login.start_daemon("slurmctld", "-D"))
             for node in self.nodes:
-                joins = [f"echo $$ >{make_cgroup(cleanup, each)}/cgroup.procs" for each in CONTROLLERS]
-                script = "; ".join((*joins, 'exec unshare --cgroup sh -ec "$0"'))
-                cleanup.enter_context(node.start_daemon("sh", "-ec", script, SLURMD))
+                slurmd = slurmd_on_v2(init.pid, node) if CGROUP_VERSION == 2 else slurmd_on_v1(cleanup)
+                cleanup.enter_context(node.start_daemon("sh", "-ec", *slurmd))
         finally:
             # Last in, so that the daemons end before anything waits for them.
             cleanup.callback(init.stdin.close)

@@ -23,7 +23,7 @@ def run_batch(boot: str, root: Path, tests: list[str]) -> dict[str, Result]:
     series, cgroup_version = layout.BOOTS[boot]
     patience = float(os.environ.get("DEVHOOK_GUEST_TIMEOUT", 300))
     kernel = fetch_kernel(series)
-    _compile_project(root)
+    compile_project(root)
     with tempfile.TemporaryDirectory(prefix="devhook-guest-") as folder:
         exchange = Path(folder)
         for module in build_modules(kernel):
@@ -43,7 +43,7 @@ def run_batch(boot: str, root: Path, tests: list[str]) -> dict[str, Result]:
     return results
 
 
-def _compile_project(root: Path) -> None:
+def compile_project(root: Path) -> None:
     """Compiling is many times slower under emulation, and the guest's byte code dies with it."""
     for folder in ("hook", "tests"):
         compileall.compile_dir(root / folder, quiet=2)

@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import layout
@@ -32,17 +33,24 @@ KERNEL_OPTIONS = [
 ]
 
 
-def run_machine(kernel: Kernel, cgroup_version: int, exchange: Path, patience: float) -> str:
-    """Run until the guest ends or goes `patience` seconds without a report, and say which it was."""
+def run_machine(
+    kernel: Kernel,
+    cgroup_version: int,
+    exchange: Path,
+    patience: float,
+    reports: str = layout.REPORTS,
+    hardware: Sequence[str] = ("-m", "2G"),
+) -> str:
+    """Run until the guest ends or goes `patience` seconds without adding to `reports`, and say which."""
     with open(exchange / "console", "wb") as console:
         qemu = subprocess.Popen(
-            _command(kernel, cgroup_version, exchange),
+            [*_command(kernel, cgroup_version, exchange), *hardware],
             stdin=subprocess.DEVNULL,
             stdout=console,
             stderr=console,
         )
     try:
-        if _ends_in_time(qemu, exchange / layout.REPORTS, patience):
+        if _ends_in_time(qemu, exchange / reports, patience):
             return f"stopped (QEMU's status: {qemu.returncode})"
         return f"hung (no report for {patience:g} s)"
     finally:
@@ -68,7 +76,7 @@ def _command(kernel: Kernel, cgroup_version: int, exchange: Path) -> list[str]:
         options.append("systemd.legacy_systemd_cgroup_controller=1")
 
     # Software emulation behaves alike everywhere; nested KVM can hang.
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-machine", "q35", "-m", "2G"]
+    command = ["qemu-system-x86_64", "-accel", "tcg", "-machine", "q35"]
     command += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
     command += ["-device", "intel-iommu,intremap=on,caching-mode=on"]
     for bdf, device in PCI_DEVICES.items():

@@ -60,13 +60,15 @@ def test_job_that_sets_no_variable_sees_a_port_that_does_not_open_until_policy_h
     )
 
 
-@pytest.mark.parametrize("in_step", [True, False], ids=["step", "batch-script"])
+@pytest.mark.parametrize("launcher", ["", "srun -n1", "srun -n2 --gpus-per-task=1 --gres=nic:1", "pyxis"])
 @pytest.mark.parametrize("node", ["uverbs0", "rdma_cm", "uverbs1"])
-def test_missing_node_refuses_only_the_job_whose_adapter_needs_it(site, command, node, in_step):
-    argv = [*["srun"] * in_step, *command(script="echo ran")]
-    bad, gate = site.nodes[0], f"{site.login.scratch}/go-{node}-{in_step}"
+def test_missing_node_refuses_only_the_job_whose_adapter_needs_it(site, command, node, launcher):
+    argv = [*launcher.split(), *command(script="echo ran")]
+    if launcher == "pyxis":
+        argv = site.pyxis.srun("-n2", "--gpus-per-task=1", "--gres=nic:1", script="echo ran")
+    bad, gate = site.nodes[0], f"{site.login.scratch}/go"
     waiting = ["sh", "-c", f'touch {gate}; while [ -e {gate} ]; do sleep 0.1; done; "$@"; true', "sh"]
-    job = site.sbatch(*ONE_ADAPTER[1:], step=[*waiting, *argv], **ALL)
+    job = site.sbatch("-w", "node1", "-n2", "--gres=nic:1,gpu:2", step=[*waiting, *argv], **ALL)
     eventually(bad.path(gate).exists, "the prolog to pass")
 
     with bad.without(f"/dev/infiniband/{node}"):

@@ -16,7 +16,7 @@ class Step:
     tasks: list
     # Whether gres.conf gives the adapters cores, so that each task has its own.
     binds_adapters: bool
-    # Slurm 22.05 lists only the first task's GPUs.
+    # Slurm may list only the first task's GPUs.
     lists_every_gpu: bool
     controller_answers: bool
 

@@ -81,7 +81,9 @@ class Task(Scheduler):
 
     def share(self, host: Host, family: Family, terms: Terms, scan: Scan) -> Scan:
         if family.role in NETWORK_ROLES:
-            others = broken_elsewhere(host, scan.devices, NICS, self.env, "" if _has_nics(self.env) else None)
+            # Slurm lists no adapters for tasks that it binds to anything.
+            may_have = _has_nics(self.env) or self.env.get("SLURMD_TRES_BIND")
+            others = broken_elsewhere(host, scan.devices, NICS, self.env, "" if may_have else None)
             return scan._replace(devices=_with_owners(scan.devices, others)) if others else scan
         if family.role == ACCELERATOR and scan.spare is None and terms.stance.giver != NOBODY:
             return scan._replace(devices=_without_others_gpus(host, scan.devices, self.env))
@@ -97,7 +99,7 @@ class SharedStep(Task):
         is_parted = any(d.unavailable or (d.nodes and d.nodes[0].fault) for d in scan.devices)
         if family.role in NETWORK_ROLES and family.role in terms.caller.per_task and is_wanted and is_parted:
             return _share_adapters(host, scan, self.env)
-        return scan
+        return super().share(host, family, terms, scan) if is_wanted else scan
 
     def adjust(self, family: Family, terms: Terms, scan: Scan, choice: Choice) -> Choice:
         if scan.spare is not None and family.role in terms.caller.per_task:

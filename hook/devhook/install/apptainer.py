@@ -46,11 +46,11 @@ def wanted_files(prefix: str | None, installed: list[str]) -> dict[str, Content]
         if os.path.exists(path) and not _is_launcher(path):
             advice = "choose a --prefix whose bin comes before it in users' PATH"
             raise BadInput(f"{path} is Apptainer itself, or another's script for it; {advice}")
-        files[path] = Content(_script(own, own_command()), 0o755)
+        files[path] = Content(launcher_script(own, own_command()), 0o755)
     return files
 
 
-def _script(real: str, command: list[str]) -> str:
+def launcher_script(real: str, command: list[str]) -> str:
     names = asking_variables()
     variables = [f"{prefix}{name}" for prefix in ("", "APPTAINERENV_", "SINGULARITYENV_") for name in names]
     variables += [f"{prefix}_{each.upper()}" for prefix in ("APPTAINER", "SINGULARITY") for each in _OPTIONS]
@@ -96,5 +96,5 @@ def command_of(launcher: str) -> list[str]:
 def outdated(launcher: str) -> Iterator[str]:
     if not (_real(_NAMES[0]) or os.path.isfile(_written_for(launcher))):
         yield f"{launcher} leads to {_written_for(launcher)}, which is missing"
-    elif os.fsdecode(read_bytes(launcher)) != _script(_written_for(launcher), command_of(launcher)):
+    elif os.fsdecode(read_bytes(launcher)) != launcher_script(_written_for(launcher), command_of(launcher)):
         yield f"{launcher} is another version's or was edited, and may skip containers"

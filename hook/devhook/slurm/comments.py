@@ -53,7 +53,7 @@ def kept_refusals(job: str) -> tuple[str, list[Json]]:
             if kept := _KEPT.fullmatch(comment.strip()):
                 time, node, step, text = kept.groups()
                 labels = {"slurm_job": job, "node": node} | ({"slurm_step": step} if step else {})
-                origin = f"\n  as Slurm keeps it; `devhook why {job}` on {node} has the whole record"
+                origin = f"\n  on {node}, as Slurm keeps it"
                 said: Json = {"time": time, "message": text.replace(_BREAK, "\n") + origin, "problems": []}
                 records.append(
                     {"format": stores.FORMAT, "id": f"job {job}", **said, "labels": labels, "uid": uid}

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from devhook.install.apptainer import launcher_script
 from tests.support.machine import USER
 from tests.support.probed import about_the_test
-from tests.support.tools import REPO
+from tests.support.tools import REPO, need_tool
 from tests.support.verbs import LIBIBVERBS, LIBRARIES, add_verbs, plugin
 
 from ..lab.tools import run
@@ -206,3 +207,24 @@ def test_its_verdict_is_that_of_pingpong(machine, build, rxes, group):
         seen.append((works, not step, seed, changes, done.stdout, done.stderr))
         shutil.rmtree(case.bundle.directory)
     assert [each for each in seen if each[0] != each[1]] == []
+
+
+@pytest.mark.boots("6.12-v2")
+@pytest.mark.parametrize("user", [None, USER], ids=["root", "user"])
+def test_apptainer_job_lists_and_uses_only_its_adapter(machine, build, rxes, user):
+    """As root, Apptainer mounts a sysfs of its own, which no simulated host can stand in for."""
+    for node in (*(rxe.uverbs for rxe in rxes), Path("/dev/infiniband/rdma_cm")):
+        node.chmod(0o666)
+    for directory in Path(image := machine.image()).parents[:-2]:
+        directory.chmod(0o755)
+    add_verbs(machine, image, ["rxe"], ["ibv_devices"])
+    script = launcher_script(str(need_tool("apptainer/bin/apptainer")), [f"{build}/devhook"])
+    launcher = machine.write(f"{machine.scratch}/apptainer", script, 0o755)
+    machine.write("/etc/passwd", f"{Path('/etc/passwd').read_text()}tester:x:{USER}:{USER}::/:/bin/sh\n")
+    env, before = {"RDMA_VISIBLE_DEVICES": rxes[1].name, "DEVHOOK_TEST": "1"}, packets(rxes[1])
+
+    argv = [launcher, "exec", "--no-home", image, "sh", "-c", "ibv_devices; ls /sys/class/infiniband"]
+    done = machine.run(*argv, user=user, env=env)
+
+    assert about_the_test(done) == [] and packets(rxes[1]) > before
+    assert re.findall(r"rxe\d", done.stdout) == [rxes[1].name] * 2

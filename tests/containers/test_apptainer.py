@@ -37,6 +37,10 @@ def said(done):
     return [line for line in done.stderr.splitlines() if line.startswith("devhook")]
 
 
+def program_of(machine):
+    return machine.python if machine.build == "source" else PROGRAM
+
+
 def leftovers(machine):
     return list(machine.path(f"/run/devhook-users/{USER}").glob("apptainer/*"))
 
@@ -87,6 +91,8 @@ def test_instance_keeps_the_devices_that_it_was_started_with(apptainer):
         (["--env=MELLANOX_VISIBLE_DEVICES=4"], {"MELLANOX_VISIBLE_DEVICES": "0"}),
         (["-ecB/tmp:/mnt", "--env-file", "/srv/work/job.env"], {}),
         (["--env", "MELLANOX_VISIBLE_DEVICES=$(echo 4)"], {}),
+        (["--env-file", "../job.env"], {"MELLANOX_VISIBLE_DEVICES": "0"}),
+        (["--contain", "--bind=/dev/infiniband"], FIFTH),
         ([], {"APPTAINER_ENV_FILE": "/srv/work/job.env"}),
         (["--cleanenv"], {"APPTAINERENV_RDMA_VISIBLE_DEVICES": "mlx5_4"}),
         ([], {"APPTAINER_CONTAIN": "1", **FIFTH}),
@@ -143,7 +149,7 @@ def test_policys_default_hides_the_adapter_that_would_not_open(apptainer):
 
 
 def test_command_that_asks_for_no_device_runs_no_devhook(apptainer):
-    apptainer.machine.write(PROGRAM, "#!/bin/sh\necho devhook ran >&2; exit 1\n", 0o755)
+    apptainer.machine.write(program_of(apptainer.machine), "#!/bin/sh\necho devhook ran >&2; exit 1\n", 0o755)
     apptainer.machine.write("/srv/work/job.env", "A=1\n")
 
     assert opening(apptainer.exec("--env-file=/srv/work/job.env")) == EVERY_NODE
@@ -156,11 +162,13 @@ def test_job_starts_as_it_would_without_devhook(apptainer, scripts):
     image = apptainer.sandbox if scripts == "usual" else apptainer.machine.image("bare")
     script = (
         'printf "<%s>" "$@"; cat; umask; ls /proc/self/fd; grep -E "^(Sig[BI]|Cap|NoNew)" /proc/self/status; '
-        "/bin/busybox env | /bin/busybox sort; exit 7"
+        "/bin/busybox tr '\\0' '\\n' </proc/$$/environ | /bin/busybox sort; exit 7"
     )
     words = ["a  b", "it's", '"$(x)"', "*", "", "two\nlines\n", "--nv"]
     argv = ["exec", "-B", "/tmp:/mnt", "--env=A=b", image, "sh", "-c", script, "sh", *words]
     env = {"LD_PRELOAD": "", "LD_LIBRARY_PATH": "/none", "PYTHONHOME": "/none", "TWO": "a\nb", **FIFTH}
+    env |= {"BASH_FUNC_module%%": "() { :; }", "a.b": "1", "SHLVL": "2", "BASH_ENV": "/srv/work/noisy"}
+    apptainer.machine.write("/srv/work/noisy", "echo noise\n")
 
     ours, theirs = (
         apptainer.call(program, *argv, stdin="typed", **env) for program in (LAUNCHER, "/usr/bin/apptainer")
@@ -170,7 +178,36 @@ def test_job_starts_as_it_would_without_devhook(apptainer, scripts):
         return [line for line in done.stdout.splitlines() if not re.match(r"(\w+_COMMAND|_)=", line)]
 
     assert (ours.returncode, lines(ours), ours.stderr) == (7, lines(theirs), theirs.stderr)
-    assert "A=b" in lines(ours)
+    assert {"A=b", "a.b=1"} <= set(lines(ours))
+
+
+@pytest.mark.parametrize("setuid", [False, True], ids=["userns", "setuid"])
+@pytest.mark.parametrize("line", ["IFS=:", "set -aeu", "alias echo='echo -n' read=true"])
+def test_what_an_images_script_does_to_the_shell_changes_nothing(apptainer, line, setuid):
+    if setuid:
+        apptainer.make_setuid()
+    apptainer.machine.write(
+        f"{apptainer.sandbox}/.singularity.d/env/zzz.sh", f"export NCCL_IB_DISABLE=1; {line}"
+    )
+
+    done = apptainer.exec("-B", "/tmp:/a b", script="echo $APPTAINER_BIND$talk$word", **FIFTH)
+
+    assert done.stdout == "/a b\n" and "NCCL_IB_DISABLE" in done.stderr
+
+
+def test_job_is_still_checked_with_nowhere_to_keep_records(apptainer):
+    for directory in ("/run/devhook-users", "/tmp", f"/run/user/{USER}"):
+        apptainer.machine.path(directory).chmod(0o555)
+
+    done = apptainer.exec(NCCL_IB_DISABLE="1", **FIFTH)
+
+    assert "uverbs4" in opening(done) and "NCCL_IB_DISABLE" in done.stderr
+
+
+def test_nested_apptainer_is_not_told_to_mount_devhooks_files(apptainer):
+    done = apptainer.exec("--contain", script="echo $APPTAINER_BIND,$SINGULARITY_BIND", **FIFTH)
+
+    assert done.stdout == ",\n"
 
 
 def test_apptainers_own_failure_leaves_nothing(apptainer):
@@ -251,10 +288,17 @@ def with_gpus(simulate):
 
 @pytest.mark.parametrize("contain", [[], ["--contain"]])
 @pytest.mark.parametrize(
-    ("options", "env"), [(["--nv"], {}), ([], {"APPTAINER_NV": "1"}), ([], {"NVIDIA_VISIBLE_DEVICES": "1"})]
+    ("options", "env"),
+    [
+        (["--nv"], {}),
+        (["--nv"], {"NVIDIA_VISIBLE_DEVICES": "void"}),
+        ([], {"APPTAINER_NV": "1"}),
+        (["--nv=false"], {"NVIDIA_VISIBLE_DEVICES": "1"}),
+        (["--env=NVIDIA_VISIBLE_DEVICES=$(echo 1)"], {}),
+    ],
 )
 def test_gpus_come_whole_or_not_at_all(with_gpus, contain, options, env):
-    script = f"readlink -f /.singularity.d/libs/libcuda.so.1; {PROBE}"
+    script = f"ls /.singularity.d/libs; {PROBE}"
     # Apptainer has never heeded this.
     env = {"NVIDIA_REQUIRE_CUDA": "cuda>=99", **env}
 
@@ -264,6 +308,13 @@ def test_gpus_come_whole_or_not_at_all(with_gpus, contain, options, env):
     assert "libcuda.so.1" in done.stdout and not said(done)
     with_gpus.machine.path("/dev/nvidia-uvm").unlink()
     assert "nvidia-uvm is missing" in refusal(with_gpus.exec(*contain, *options, **env))
+
+
+def test_driver_that_apptainer_does_not_find_is_named(with_gpus):
+    with_gpus.machine.run("sh", "-c", "rm /usr/lib64/libcuda.so*; ldconfig", check=True)
+
+    assert "found no libcuda.so.1" in refusal(with_gpus.exec(NVIDIA_VISIBLE_DEVICES="1"))
+    assert ["found no libcuda.so.1" in line for line in said(with_gpus.exec("--nv"))] == [True]
 
 
 def test_node_that_is_made_on_demand_is_made_first(with_gpus):
@@ -336,6 +387,7 @@ def test_install_doctor_and_uninstall(machine):
     assert doctor().returncode == 1 and "try: devhook install apptainer" in doctor().stdout
     assert "wrote /usr/local/bin/singularity" in machine.devhook("install", "apptainer", check=True).stdout
     assert doctor().returncode == 0 and "warning" not in doctor().stdout
+    assert machine.devhook("doctor", "--engine=apptainer", env={"PATH": "/sbin:/bin"}).returncode == 0
     machine.write(LAUNCHER, machine.path(LAUNCHER).read_text().replace("DEVHOOK_TEST", "OLD"), 0o755)
     assert "another version's" in doctor().stdout
     machine.devhook("install", check=True)
@@ -362,7 +414,7 @@ def test_launcher_passes_on_to_the_next_in_path_and_outlives_devhook(apptainer):
     machine.write("/srv/work/mine/apptainer", "#!/bin/sh\necho mine\n", 0o755)
 
     assert apptainer.exec(PATH="/usr/local/bin:/srv/work/mine:/usr/bin").stdout == "mine\n"
-    machine.path(PROGRAM).unlink()
+    machine.path(program_of(machine)).unlink()
     assert opening(apptainer.exec(**FIFTH)) == EVERY_NODE
 
 

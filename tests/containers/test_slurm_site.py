@@ -80,6 +80,7 @@ def test_each_line_that_is_left_out_is_named(node, key):
         ("slurm.conf", "LimitsExcept=MEMLOCK", "Limits=ALL", "replace PropagateResourceLimits with"),
         ("slurm.conf", "AccountingStoreFlags.*", "AccountingStorageType=slurmdbd", "=job_comment"),
         ("slurm.conf", r"\Z", "Include absent.conf\n", "absent.conf"),
+        ("slurm.conf", "=task/cgroup", "=task/none", "make it TaskPlugin=task/cgroup in"),
         ("gres.conf", "Name=nic", "Name=rdma", "write Name=nic"),
         ("gres.conf", "Name=nic", "Name=nic Flie=x", "the key flie"),
         (
@@ -117,6 +118,25 @@ def test_prolog_may_be_called_in_the_sites_own_way(node, files):
 
     assert gaps(node, "--engine=slurm") == []
     assert "Prolog=" in node.devhook("slurm", "uses").stdout
+
+
+@pytest.mark.parametrize(
+    "script",
+    ['for f in "$(dirname "$0")"/parts/*; do $f; done', "run-parts /etc/slurm/parts", "ls /etc/slurm"],
+)
+def test_prolog_may_run_a_directory(node, script):
+    edit(node, "slurm.conf", "(?m)^Prolog=.*", "Prolog=/etc/slurm/own")
+    node.write("/etc/slurm/own", f"#!/bin/sh\n{script}\n", 0o755)
+    node.write("/etc/slurm/parts/10", "#!/bin/sh\nD=/usr/libexec/devhook\n$D/slurm-prolog\n", 0o755)
+
+    assert len(gaps(node, "--engine=slurm")) == script.startswith("ls")
+
+
+def test_gpus_that_slurm_detects_must_be_confined_too(node):
+    node.write("/etc/slurm/gres.conf", "AutoDetect=nvml\n")
+    edit(node, "cgroup.conf", "yes", "no")
+
+    assert ["ConstrainDevices=yes" in gap for gap in gaps(node, "--engine=slurm")] == [True]
 
 
 def test_script_that_is_named_and_missing_is_found(node):

@@ -116,6 +116,16 @@ def test_many_tasks_do_not_flood_their_user(site, command):
     done = site.submit(*argv, **ALL, NCCL_IB_DISABLE="1")
 
     assert done.returncode == 0 and 1 <= done.stderr.count("NCCL_IB_DISABLE:") <= VOICES
+    assert not site.nodes[0].path(f"{site.login.scratch}/home/.cache").stat().st_mode & 0o022
+
+
+def test_nor_do_the_ranks_that_mpirun_starts(site, command):
+    ranks = 'for n in 0 1 2 3 4 5; do PMI_RANK=$n PMI_SIZE=6 "$@" & done; wait'
+    step = ["sh", "-c", ranks, "sh", *command(script="true")]
+
+    _, output = site.finish(site.sbatch("--gres=nic:1", step=step, **ALL, NCCL_IB_DISABLE="1"))
+
+    assert output.count("NCCL_IB_DISABLE:") == VOICES
 
 
 def test_refusal_names_the_job(site, command):

@@ -47,6 +47,16 @@ def test_users_own_comment_stays_and_why_names_the_node(cluster):
     assert cluster.job(job, "Comment") == ["project=x"]
 
 
+def test_other_part_of_a_heterogeneous_job_keeps_its_comment(cluster):
+    first = cluster.pyxis.srun("-w", "node1")
+
+    cluster.submit(*first, ":", "-w", "node2", "--comment=mine", "true", **ABSENT)
+    last = int(cluster.last_job())
+
+    assert "mine" in cluster.slurm("scontrol", "show", "job", str(last))
+    assert "on node1" in why(cluster, str(last - 1)).stdout
+
+
 def test_only_the_refused_task_of_an_array_has_the_answer(cluster):
     script = 'export MELLANOX_VISIBLE_DEVICES=$((SLURM_ARRAY_TASK_ID / 2 * 9)); exec "$@"'
     job = cluster.sbatch("--array=0-2", step=["sh", "-c", script, "sh", *cluster.pyxis.srun(script="true")])

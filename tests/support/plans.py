@@ -22,7 +22,7 @@ def target_for(env, uid=None, under_enroot=False, under_slurm=False, **facts):
     spec = Spec(user=None if uid is None else User(uid, uid))
     spec = spec._replace(**{name: facts.pop(name) for name in Spec._fields if name in facts})
     target = Target(spec, enroot.CALLER if under_enroot else caller_in(facts.get("namespace"))).told(**facts)
-    return in_step(target, env) if under_slurm else target
+    return in_step(target, env, is_shared=True) if under_slurm else target
 
 
 def plan_for(host, policy=None, uid=None, target=None, **env):

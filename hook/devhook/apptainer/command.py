@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from devhook.linux.files import read_attribute
+from devhook.linux.rooted import Root
+from devhook.model.caller import BY_OPTION
+from devhook.model.checks import CONTAINER, DRIVER_FILES, PARTIAL, Finding
 from devhook.model.spec import Given
 from devhook.request import parse_env
 
@@ -25,7 +28,8 @@ WITH_VALUE = frozenset(
 )
 _OTHER_VARIABLES = {"bind": ("BIND", "BINDPATH"), "config": ("CONFIG_FILE",)}
 # Only Apptainer can put a GPU's driver in its read-only root. The option is for this family.
-DRIVER_OPTION, DRIVER_FAMILY = "--nv", "nvidia"
+DRIVER_OPTION, DRIVER_FAMILY, DRIVER_VARIABLE = "--nv", "nvidia", "NVIDIA_VISIBLE_DEVICES"
+_DRIVER = "libcuda.so.1"
 
 Options = dict[str, list[str]]
 
@@ -37,10 +41,12 @@ class Command:
         self.words, self.env, self.options = list(words), env, Options()
         start = self._read_options(0, _SHORT_GLOBALS)
         action = next((each for each in _ACTIONS if self.words[start : start + len(each)] == each), [])
-        self._after_action = start + len(action)
-        rest = [word for word in self.words[self._read_options(self._after_action, _SHORT) :] if word != "--"]
+        self._after_options = self._read_options(start + len(action), _SHORT)
+        rest = [word for word in self.words[self._after_options :] if word != "--"]
         is_start = action and rest and not rest[0].startswith("instance://") and "help" not in self.options
         self.image = rest[0] if is_start else ""
+        # Read now, since these may have paths that count from the working directory.
+        self.passed = self._read_passed()
         self.site = _site_settings(program, self._values("config"))
 
     def _read_options(self, at: int, short: Mapping[str, str]) -> int:
@@ -63,7 +69,7 @@ class Command:
         return any("".join(self._values(each)[-1:]).lower() in ("1", "t", "true") for each in options)
 
     def with_options(self, options: Sequence[str]) -> list[str]:
-        return [*self.words[: self._after_action], *options, *self.words[self._after_action :]]
+        return [*self.words[: self._after_options], *options, *self.words[self._after_options :]]
 
     @property
     def takes_mounts(self) -> bool:
@@ -77,15 +83,32 @@ class Command:
 
     def given(self) -> Given:
         """Returns what the container gets of /dev, apart from NVIDIA's nodes."""
-        mounts = " ".join((*self._values("bind"), *self._values("mount")))
-        paths = {
-            path.rstrip("/") for path in re.findall(r"(?<![^\s,=])/dev(?:/[^\s,:]*|(?![^\s,:]))", mounts)
-        }
-        if "/dev" in paths or not self._is_contained:
+        if "/dev" in self.bound_nodes or not self._is_contained:
             return Given(whole_dev=True)
-        return Given(frozenset(paths | ({"/dev/kfd", "/dev/dri"} if self.has("rocm") else set())))
+        return Given(self.bound_nodes | ({"/dev/kfd", "/dev/dri"} if self.has("rocm") else set()))
 
-    def passed(self) -> dict[str, str]:
+    @property
+    def bound_nodes(self) -> frozenset[str]:
+        """The paths in /dev that its user binds."""
+        mounts = " ".join((*self._values("bind"), *self._values("mount")))
+        return frozenset(
+            p.rstrip("/") for p in re.findall(r"(?<![^\s,=])/dev(?:/[^\s,:]*|(?![^\s,:]))", mounts)
+        )
+
+    @property
+    def _by_toolkit(self) -> bool:
+        return self.has("nvccli") or self.site.get("use nvidia-container-cli") == "yes"
+
+    def lacking_driver(self, root: Root) -> list[Finding]:
+        """For a container with GPUs. Apptainer passes over a library that it does not find."""
+        if self._by_toolkit or root.stat(f"/.singularity.d/libs/{_DRIVER}"):
+            return []
+        text = f"Apptainer has found no {_DRIVER} to give it, by ldconfig and its nvliblist.conf"
+        finding = DRIVER_FILES.meaning(PARTIAL).finding(CONTAINER, text, "install the driver's libraries")
+        # --nv alone may be for graphics.
+        return [finding._replace(origin=BY_OPTION) if self.has("nv") else finding]
+
+    def _read_passed(self) -> dict[str, str]:
         """Returns the variables that it sets for the container alone. A shell will evaluate them."""
         files = (path for value in self._values("env-file") for path in value.split(","))
         text = "\n".join(read_attribute(path) for path in files if os.path.isfile(path))
@@ -103,11 +126,10 @@ class Command:
 
     def gpus_by_option(self, asked: Mapping[str, str]) -> tuple[dict[str, str], frozenset[str]]:
         """Returns variables that say what its options do, and the families that it leaves to Apptainer."""
-        by_toolkit = self.has("nvccli") or self.site.get("use nvidia-container-cli") == "yes"
-        takes_all = self.has("nv", "nvccli") and not (by_toolkit and self._is_contained)
-        env = {"NVIDIA_VISIBLE_DEVICES": "all"} if takes_all else {}
+        takes_all = self.has("nv", "nvccli") and not (self._by_toolkit and self._is_contained)
+        env = {DRIVER_VARIABLE: "all"} if takes_all else {}
         env |= {"AMD_VISIBLE_DEVICES": "all"} if self.has("rocm") else {}
-        env = {name: value for name, value in env.items() if name not in asked}
+        env = {name: value for name, value in env.items() if asked.get(name, "") in ("", "void")}
         # Apptainer heeds neither of these, whoever sets them.
         env |= {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", "NVIDIA_DISABLE_REQUIRE": "1"}
         return env, frozenset([DRIVER_FAMILY, *["amd"] * ("AMD_VISIBLE_DEVICES" in env)])

@@ -18,39 +18,44 @@ from devhook.probe import ANSWER, GLIBC, LOADER, MAX_LINE, ORDER, PATIENCE, REPO
 from devhook.records import stores
 from devhook.request import parse_env
 
-PLACE, _SCRIPT = "/.singularity.d/devhook", "/.singularity.d/env/zz-devhook.sh"
+PLACE, _SCRIPT = "/.singularity.d/devhook", "/.singularity.d/env/~devhook.sh"
 # Apptainer gives its scripts a minute.
 LONGEST_TEST = 45
 _POLL_SECONDS, _ABANDONED_SECONDS = 0.25, 86400
-_SIGKILL = 9
+_STORE, _SIGKILL = "apptainer", 9
 _RELAY_ENV = {"LD_PRELOAD": "", "LD_LIBRARY_PATH": f"{PLACE}/{GLIBC}", **as_it_is(f"{PLACE}/devhook")}
 _TALK = f"""{{
     echo $$ >{PLACE}/calls
-    while read -r word rest; do
+    while IFS=" " read -r word rest; do
         [ "$word" != start ] || {{ printf %s "$rest"; exit 0; }}
-        [ "$word" = test ] || break
+        [ "$word" = test ] || exit 1
         {" ".join(map("=".join, _RELAY_ENV.items()))} {PLACE}/{LOADER} {PLACE}/devhook probe </dev/null >&2
         echo done >{PLACE}/calls
     done
-}} <{PLACE}/answers; exit 1"""
+}} <{PLACE}/answers; echo "devhook: the process that checks this container has ended" >&2; exit 1"""
 _HOOK = f"""# An image that had no scripts would no longer get the variables of --env.
 if [ ! -f /.singularity.d/env/99-base.sh ]; then
     [ ! -f /environment ] || . /environment
     . /.inject-apptainer-env.sh
 fi
+shopt -u expand_aliases
 {{ printf '%s\\n' "$__exported_env__"; getallenv; }} >{PLACE}/variables
-__talk__='{_TALK}'
-__ids__=
-[ ! -r /proc/self/uid_map ] || read -r __ids__ </proc/self/uid_map
-# After a setuid start, no one may look into this process, but its user may look into a child.
-case $UID:$__ids__ in
-[1-9]*4294967295) [ -x /bin/sh ] ;;
-*) false ;;
-esac && __talk__="LD_PRELOAD= /bin/sh -c '$__talk__'"
-# A nested Apptainer mounts all that these list.
-APPTAINER_BIND=$(eval "$__talk__") || exit 1
+# A nested Apptainer mounts all that this lists.
+APPTAINER_BIND=$(
+    talk='{_TALK}' ids=
+    [ ! -r /proc/self/uid_map ] || IFS= read -r ids </proc/self/uid_map
+    # After a setuid start, no one may look into this process, but its user may look into a child.
+    case $UID:$ids in [1-9]*4294967295) [ ! -x /bin/sh ] || talk="LD_PRELOAD= /bin/sh -c '$talk'" ;; esac
+    eval "$talk"
+) || exit 1
 export APPTAINER_BIND SINGULARITY_BIND="$APPTAINER_BIND"
 """
+
+
+def has_room() -> bool:
+    with suppress(OSError):
+        return bool(stores.own_directory(_STORE))
+    return False
 
 
 class Meeting:
@@ -59,7 +64,7 @@ class Meeting:
     def __init__(self, launcher: int, probes_files: Mapping[str, str]) -> None:
         self.launcher, self._started = launcher, process.start_time(launcher)
         self._stuck = 0
-        top = stores.own_directory("apptainer")
+        top = stores.own_directory(_STORE)
         for name in os.listdir(top):
             with suppress(OSError):
                 if os.stat(f"{top}/{name}").st_mtime < time.time() - _ABANDONED_SECONDS:
@@ -67,7 +72,7 @@ class Meeting:
         self._name = f"{launcher}-{os.urandom(4).hex()}"
         self.directory = f"{top}/{self._name}"
         # Root may start it as another user. The directory above keeps everyone else out.
-        os.umask(0)
+        mask = os.umask(0)
         for directory in (self.directory, f"{self.directory}/{GLIBC}"):
             os.mkdir(directory, 0o755)
         for name, text in {"hook": _HOOK, "variables": "", REPORT: "", ANSWER: "\0"}.items():
@@ -75,6 +80,7 @@ class Meeting:
         for name, source in probes_files.items():
             os.mkdir(f"{self.directory}/{name}") if os.path.isdir(source) else self._write(name, "")
         self._calls, self._answers = map(self._open_fifo, ("calls", "answers"))
+        os.umask(mask)
         # By their place in the container.
         self.mounts = {_SCRIPT: f"{self.directory}/hook", PLACE: self.directory}
         self.mounts |= {f"{PLACE}/{name}": source for name, source in probes_files.items()}
@@ -136,8 +142,7 @@ class Meeting:
         with suppress(OSError):
             self._write("hook", "")
         _remove(self.directory)
-        if users_mounts is not None:
-            os.write(self._answers, os.fsencode(f"start {users_mounts}\n"))
+        os.write(self._answers, os.fsencode("stop\n" if users_mounts is None else f"start {users_mounts}\n"))
         os.close(self._answers)
         if self._stuck:
             os.kill(self._stuck, _SIGKILL)

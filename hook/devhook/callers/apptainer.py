@@ -9,11 +9,11 @@ import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from devhook.apptainer.command import DRIVER_FAMILY, DRIVER_OPTION, Command
-from devhook.apptainer.meeting import LONGEST_TEST, Meeting
+from devhook.apptainer.command import DRIVER_FAMILY, DRIVER_OPTION, DRIVER_VARIABLE, Command
+from devhook.apptainer.meeting import LONGEST_TEST, Meeting, has_room
 from devhook.callers.attempt import NOT_PACKAGED, Attempt
 from devhook.checks.inside import Views, others_nodes
 from devhook.container.access import Access
@@ -21,7 +21,7 @@ from devhook.container.base import Container
 from devhook.container.built_access import BuiltAccess
 from devhook.container.inspection import look_at
 from devhook.errors import DONE
-from devhook.families import variables
+from devhook.families import FAMILIES, variables
 from devhook.flow import is_of_concern, run
 from devhook.host import Host
 from devhook.inventory import Inventory
@@ -42,7 +42,8 @@ _CALLER = Caller(
     origin=BY_VOLUME,
     is_unprivileged=True,
     advice=Advice(
-        regrant="correct the --bind, --mount or --no-mount option that concerns it",
+        regrant="correct --bind, --mount or --no-mount; with --contain, give its variable a value with no $",
+        nodev="take it out of --bind, or the site's `bind path`, which Apptainer mounts nodev",
         request="have the admin make it, and leave out --no-mount dev",
         volume="add --userns, and leave out --writable, so that devhook can hide it",
         group="have the admin add you to the group that owns it",
@@ -83,8 +84,13 @@ class _Launch:
     def __init__(self, launcher: int, command: Command) -> None:
         self.launcher, self.command = launcher, command
         self.options: list[str] = []
+        self.has_gpus = False
         # The paths in the container at which those options mount something.
         self.mounted: set[str] = set()
+
+    @cached_property
+    def can_meet(self) -> bool:
+        return self.command.takes_mounts and has_room()
 
     def new_attempt(self) -> Attempt:
         attempt = Attempt()
@@ -95,28 +101,29 @@ class _Launch:
     def before(self, attempt: Attempt) -> None:
         command, policy = self.command, usable_policy()
         # What a shell has yet to evaluate is known only inside.
-        plain = {name: "" if set(value) & set("$`") else value for name, value in command.passed().items()}
+        plain = {name: "" if set(value) & set("$`") else value for name, value in command.passed.items()}
         job_env = {} if command.has("cleanenv", "containall", "compat") else command.env
         request, target = self._stage(attempt, {**job_env, **plain}, plain, Spec(given=command.given()))
         if not (is_of_concern(request, target) or any(map(plain.__contains__, variables()))):
             return
-        target = target.told(can_hide=command.takes_mounts)
+        target = target.told(can_hide=self.can_meet)
         plan = self._plan(request, target)
         tests = request.tests or policy.test_at_start
-        if tests and not (plan.problems or command.takes_mounts):
+        if tests and not (plan.problems or self.can_meet):
             from devhook.plan.testing import prepare_test
 
             plan = prepare_test(plan, Inventory(Host()), target, lambda: None).impossible(*_NO_WAY_IN)
-        if plan.problems or not command.takes_mounts:
+        if plan.problems or not self.can_meet:
             attempt.tell = _tell if policy.show_warnings else None
             attempt.conclude(plan)
-        if any(grant.family == DRIVER_FAMILY and grant.held for grant in plan.grants):
+        self.has_gpus = any(grant.family == DRIVER_FAMILY and grant.held for grant in plan.grants)
+        if self.has_gpus or plain.get(DRIVER_VARIABLE) != command.passed.get(DRIVER_VARIABLE):
             self.options.append(DRIVER_OPTION)
         if not (given := target.spec.given).whole_dev:
             # --nv brings its own.
             others = (grant for grant in plan.grants if grant.family != DRIVER_FAMILY)
             self._mount({n.path: n.path for g in others for _, n in g.edits.nodes if not given.presents(n)})
-        if command.takes_mounts:
+        if self.can_meet:
             self._leave_helper(tests)
 
     def _stage(
@@ -134,7 +141,7 @@ class _Launch:
         return request, attempt.target
 
     def _plan(self, request: Request, target: Target) -> Plan:
-        container = _OnTheHost(has_job=not self.command.takes_mounts)
+        container = _OnTheHost(has_job=not self.can_meet)
         plan = run(Inventory(Host()), request, usable_policy(), target, container)
         # Inside, nothing has the privilege to make these, and Apptainer does not.
         audited = (node for grant in plan.grants for node in others_nodes(grant))
@@ -175,7 +182,7 @@ class _Launch:
 
     def _inside(self, meeting: Meeting, said: str, attempt: Attempt) -> None:
         env = meeting.variables
-        passed = {name: env.get(name, "") for name in self.command.passed()}
+        passed = {name: env.get(name, "") for name in self.command.passed}
         request, target = self._stage(attempt, env, passed, Spec(given=self.command.given()))
         leader = pid = next(processes := meeting.processes(said), 0)
         while pid and not process.may_inspect(pid):
@@ -188,13 +195,17 @@ class _Launch:
             return attempt.conclude(plan)
         access = _Access(attempt.name, pid)
         access.leader, access.env, access.cwd = leader, env, env.get("PWD", "/")
+        # To bind a family's directory is how users undo --contain, and no wish for each of its nodes.
+        undone = self.command.bound_nodes.intersection(family.node_directory for family in FAMILIES)
+        paths = (p for p in access.nodes_in_own_dev() - self.mounted if os.path.dirname(p) not in undone)
         spec = target.spec._replace(
-            given=Given(frozenset(access.nodes_in_own_dev() - self.mounted), whole_dev=not access.own_dev),
+            given=Given(frozenset(paths), whole_dev=bool(undone) or not access.own_dev),
             shared_memory=capacity(f"{access.rootfs}/dev/shm"),
             own_network=not process.shares_namespace(pid, "net"),
             pid=pid,
         )
-        target = target._replace(spec=spec).told(can_hide=access.can_mount)
+        lacks = self.command.lacking_driver(access.open_root()) if self.has_gpus else ()
+        target = target._replace(spec=spec).told(can_hide=access.can_mount, findings=(*lacks,))
         attempt.start(request, target, access, lambda test: _tested(attempt, test, access, meeting))
 
 

@@ -32,7 +32,7 @@ def obstacle(subject: str, node: Node, view: NodeView, advice: Advice = Advice()
             subject, f"in the container, {mismatch}", advice.regrant, f"{name} is stale"
         )
     if view.on_nodev:
-        text, remedy = f"{path} is on a nodev mount in the container", "mount it with the dev option"
+        text, remedy = f"{path} is on a nodev mount in the container", advice.nodev
         return NO_ACCESS.finding(subject, text, remedy, f"{name} is on a nodev mount")
     if view.denial == errno.EPERM and not node.of_another_task:
         text = f"{path} is there, but the container's cgroup denies it"

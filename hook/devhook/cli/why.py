@@ -53,7 +53,7 @@ def run(options: Namespace) -> int:
                 if nodes
                 else "if that is a Slurm job, find its node with sacct"
             )
-            print(printable(f"devhook: Slurm keeps none either; {where}, and ask there"), file=sys.stderr)
+            print(printable(f"devhook: the rest stays on the node; {where}, and ask there"), file=sys.stderr)
     return DONE if refusals or warnings else REFUSED
 
 

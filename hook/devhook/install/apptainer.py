@@ -19,7 +19,13 @@ _OPTIONS = ("nv", "nvccli", "rocm")
 
 def _in_path(name: str) -> list[str]:
     """Each program of this name, in the order in which a shell finds them."""
-    directories = dict.fromkeys((*os.environ.get("PATH", "").split(":"), *SYSTEM_DIRECTORIES))
+    own = os.environ.get("PATH", "").split(":")
+    # Users have it, though RHEL's sudo leaves it out.
+    usual = [] if f"{DEFAULT_PREFIX}/bin" in own else [f"{DEFAULT_PREFIX}/bin"]
+    launchers = (
+        each for each in usual if os.path.isfile(f"{each}/{name}") and _is_launcher(f"{each}/{name}")
+    )
+    directories = dict.fromkeys((*launchers, *own, *SYSTEM_DIRECTORIES))
     return list(filter(None, (shutil.which(name, path=each) for each in directories if each.startswith("/"))))
 
 

@@ -40,7 +40,12 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
         if faults and engine in connected and (key := noted_ban(engine)):
             findings.append(ban_finding(engine, key))
             continue
-        findings += [SET_UP.finding(engine, fault, f"devhook install {engine}") for fault in faults]
+        # Many a site has Apptainer beside the engine that its jobs use.
+        is_spare = engine == "apptainer" and not engines
+        findings += [
+            (SET_UP_ADVICE if is_spare else SET_UP).finding(engine, fault, f"devhook install {engine}")
+            for fault in faults
+        ]
         wired += [] if faults else [engine]
         if engine == "enroot" and (broken := broken_gpu_hook(enroot_hooks())):
             findings.append(SET_UP.finding(engine, *broken))

@@ -29,6 +29,7 @@ class Advice(NamedTuple):
     regrant: str = "correct the --device option or the CDI spec that gives it"
     request: str = "pass it with --device, or let devhook give it"
     volume: str = "grant devices one by one, not {directory}"
+    nodev: str = "mount it with the dev option"
     allocate: str = "ask the scheduler for them (--gres)"
     nearer: str = "ask for more adapters, or for --gres-flags=enforce-binding where gres.conf has Cores="
     group: str = "run as its owner, or with --group-add {gid}"

@@ -39,14 +39,15 @@ def keep(field: str, lines: Sequence[str], context: Mapping[str, str], env: Mapp
     where = f"{context['node']} in step {step}" if step.isdecimal() else context["node"]
     text = printable(f"devhook at {now()} on {where}: {_BREAK.join(lines)}").encode()
     text = text if len(text) <= _MAX_BYTES else text[: _MAX_BYTES - 3] + b"..."
-    # Given the id of an array's last job, scontrol would change all of its jobs.
+    # Given the id of an array's last job, or of a heterogeneous job's first, scontrol would change them all.
     array = re.search(r"ArrayJobId=([0-9]+) ArrayTaskId=([0-9]+)\s", shown)
-    name = f"{array[1]}_{array[2]}" if array else job
+    part = re.search(r"HetJobId=([0-9]+) HetJobOffset=([0-9]+)\s", shown)
+    name = "_".join(array.groups()) if array else "+".join(part.groups()) if part else job
     scontrol(["update", f"JobId={name}", f"{field}={text.decode(errors='ignore')}"], env, _TIME_LIMIT)
 
 
 def kept_refusals(job: str) -> tuple[str, list[Json]]:
-    """Returns the nodes of the job's last run, and its refusals in the form of records, oldest first."""
+    """Returns the nodes on which the job has run, and its refusals in the form of records, oldest first."""
     runs, records = control.about_job(job), []
     for _, user, *comments in runs:
         for uid, comment in zip((0, int(user)), comments, strict=True):
@@ -58,5 +59,5 @@ def kept_refusals(job: str) -> tuple[str, list[Json]]:
                 records.append(
                     {"format": stores.FORMAT, "id": f"job {job}", **said, "labels": labels, "uid": uid}
                 )
-    nodes = runs[-1][0].strip() if runs else ""
-    return "" if " " in nodes else nodes, sorted(records, key=lambda record: record["time"])
+    nodes = dict.fromkeys(run[0].strip() for run in runs if " " not in run[0].strip())
+    return ",".join(filter(None, nodes)), sorted(records, key=lambda record: record["time"])

@@ -21,6 +21,12 @@ _MAX_LINES, _MAX_LINE = 8, 480
 # A subvolume of btrfs is in no table of mounts.
 _LOCAL_FILE_SYSTEMS = {"", "btrfs", "ext3", "ext4", "overlay", "tmpfs", "xfs", "zfs"}
 _TURNS_LAST_SECONDS = 86400
+# A process that mpirun starts has Slurm's variables from its daemon.
+_RANKS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 
 
 def tell_job(
@@ -44,8 +50,9 @@ def tell_job(
 def _place(env: Mapping[str, str]) -> tuple[int, int]:
     """Returns this container's number among its step's, and how many they are. pyxis names no task."""
     nodes = _number(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", ""))
-    if "SLURM_PROCID" in env:
-        return _number(env["SLURM_PROCID"]), max(nodes, _number(env.get("SLURM_STEP_NUM_TASKS", "")))
+    for rank, count in _RANKS:
+        if rank in env:
+            return _number(env[rank]), max(nodes, _number(env.get(count, "")))
     return _number(env.get("SLURM_NODEID", "")), nodes
 
 

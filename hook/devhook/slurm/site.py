@@ -23,7 +23,7 @@ _SCRIPTS = "/usr/libexec/devhook/slurm-"
 _ROLES = {"Prolog": "prolog", "HealthCheckProgram": "health"}
 # Node Health Check has its commands in this file.
 _NHC_CONF = "/etc/nhc/nhc.conf"
-_MAX_SCRIPT = 1 << 16
+_MAX_SCRIPT, _MAX_PARTS = 1 << 16, 64
 
 # What is wrong, and the remedy.
 Gap = tuple[str, str]
@@ -64,12 +64,13 @@ class Site:
     def _listed(self, key: str) -> list[str]:
         return "".join(self._all(key)[-1:]).lower().split(",")
 
-    def _line_with(self, line: str) -> str:
+    def _line_with(self, line: str, is_list: bool = True) -> str:
         """A key counts only once, so the line keeps what the site has listed under it."""
         key, _, wanted = line.partition("=")
-        if present := "".join(self._all(key)[-1:]):
-            return f"make it {key}={present},{wanted} in {self.main}"
-        return f"add {line} to {self.main}"
+        if not (present := "".join(self._all(key)[-1:])):
+            return f"add {line} to {self.main}"
+        kept = (each for each in present.split(",") if is_list and not each.lower().endswith("none"))
+        return f"make it {key}={','.join((*kept, wanted))} in {self.main}"
 
     def callers(self, key: str) -> list[str]:
         """Returns those of the key's programs that run devhook, directly or from a script."""
@@ -109,7 +110,7 @@ class Site:
             for path in (path for path in found if is_node() and not os.access(path, os.X_OK)):
                 yield f"its {key} cannot be run: {path}", "install devhook's deb or rpm, or correct the path"
         if self._listed("HealthCheckInterval") in ([""], ["0"]):
-            yield "it never runs the health check", f"add HealthCheckInterval=300 to {self.main}"
+            yield "it never runs the health check", self._line_with("HealthCheckInterval=300", is_list=False)
         if "nohold_on_prolog_fail" not in self._listed("SchedulerParameters"):
             remedy = self._line_with("SchedulerParameters=nohold_on_prolog_fail")
             yield "a batch job that meets a faulty node is held, and does not move on", remedy
@@ -117,7 +118,7 @@ class Site:
     def _jobs(self) -> Iterator[Gap]:
         if self._listed("KillOnBadExit")[0] in ("", "0", "no", "false"):
             text = "when one node of a step is refused, the others run until they time out"
-            yield text, f"add KillOnBadExit=1 to {self.main}"
+            yield text, self._line_with("KillOnBadExit=1", is_list=False)
         has_accounts = "slurmdbd" in self._listed("AccountingStorageType")[0]
         if has_accounts and "job_comment" not in self._listed("AccountingStoreFlags"):
             text = "it forgets why a job was refused soon after the job ends"
@@ -145,7 +146,6 @@ class Site:
     def _resources(self) -> Iterator[Gap]:
         here = gres.nodes_lines(self.host, self.env)[2]
         adapters = tuple(p for f in FAMILIES if f.role in NETWORK_ROLES for p in f.node_prefixes)
-        is_any_listed = False
         for name in dict.fromkeys(line["name"].lower() for line in here if "name" in line):
             files = [file for each in gres.read_resource(self.host, name, self.env).files for file in each]
             if name not in (GPUS, NICS):
@@ -153,13 +153,14 @@ class Site:
                     text = f"devhook does not know adapters as the resource {name}"
                     yield text, f"write Name={NICS} in gres.conf, and {NICS} in GresTypes= and Gres="
                 continue
-            is_any_listed = True
             if name not in self._listed("GresTypes"):
                 yield f"gres.conf has {name}, which Slurm ignores", self._line_with(f"GresTypes={name}")
-            elif files and is_node() and gres.is_not_offered(self.host, self.main, name, self.env):
+            elif any(map(os.path.exists, files)) and gres.is_not_offered(
+                self.host, self.main, name, self.env
+            ):
                 text = f"gres.conf has {name}, which no job can ask of this node"
                 yield text, f"add {name}:{len(files)} to Gres= in its NodeName= line of {self.main}"
-        if not is_any_listed:
+        if {GPUS, NICS}.isdisjoint(self._listed("GresTypes")):
             return
         text = "a job can open the devices of other jobs"
         if not any(plugin.endswith("cgroup") for plugin in self._listed("TaskPlugin")):
@@ -171,15 +172,22 @@ class Site:
 
 def _runs_devhook(program: str, role: str) -> bool:
     def has_call(text: str) -> bool:
-        return bool(re.search(rf"(?m)^[^#\n]*devhook(/slurm-|[\"']? +slurm +){role}", text))
+        return (
+            bool(re.search(rf"(?m)^[^#\n]*(/slurm-|devhook[\"']? +slurm +){role}\b", text))
+            and "devhook" in text
+        )
 
     def text_of(path: str) -> str:
         with suppress(OSError):
             return os.fsdecode(read_bytes(path, _MAX_SCRIPT)) if os.path.isfile(path) else ""
         return ""
 
-    # A site's script may run all that is in a directory.
+    # A site's script may run all that is in a directory, which it names in full or from its own.
     script = text_of(program)
-    parts = (path for top in re.findall(r"/[\w./-]+\.d\b", script) for path in glob.glob(f"{top}/*"))
+    named = dict.fromkeys(re.findall(r"/[\w./-]+", re.sub(r"#.*", "", script)))
+    tops = (top for path in named for top in (path, os.path.dirname(program) + path) if "devhook" not in top)
+    parts = (path for top in tops if len(found := glob.glob(f"{top}/*")) <= _MAX_PARTS for path in found)
     others = (*parts, *[_NHC_CONF] * ("nhc" in os.path.basename(program)))
-    return any(map(has_call, (program, os.path.realpath(program), script, *map(text_of, others))))
+    # Slurm's own files name the script without running it.
+    texts = (text_of(path) for path in others if path == _NHC_CONF or not path.endswith(".conf"))
+    return any(map(has_call, (program, os.path.realpath(program), script, *texts)))

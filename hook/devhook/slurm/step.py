@@ -37,7 +37,7 @@ _INDEX = re.compile(r"([0-9]{1,9})(:[0-9]+)?")
 Devices = tuple[Device, ...]
 
 
-def in_step(target: Target, env: Mapping[str, str], is_shared: bool = True) -> Target:
+def in_step(target: Target, env: Mapping[str, str], is_shared: bool) -> Target:
     """Returns the target as a step with these variables has it."""
     advice = target.caller.advice._replace(
         memlock=_memlock_remedy(target),

@@ -27,6 +27,7 @@ from tests.support.machine import GUARD, PROGRAM, SYSTEM_PATH, USER, SimulatedMa
 from tests.support.oci import Bundle
 from tests.support.probed import furnish, stand_in
 from tests.support.server import Node, server
+from tests.support.slurm_manual import manuals_files
 from tests.support.tools import REPO, TOOLS
 from tests.support.verbs import add_verbs
 
@@ -234,7 +235,6 @@ def command_cases(machine, count):
         "plan": ["plan", "MELLANOX_VISIBLE_DEVICES=3"],
         "prestart --dry-run": ["prestart", "--dry-run", "--state", state],
         "doctor": ["doctor", "--engine=enroot"],
-        "slurm uses": ["slurm", "uses"],
         "doctor, without the wiring": ["doctor", "--engine=none"],
         "slurm prolog": ["slurm", "prolog"],
         "slurm health": ["slurm", "health", "--no-drain"],
@@ -244,6 +244,9 @@ def command_cases(machine, count):
         "compare --emit": ["compare", "--emit"],
         "monitor --once": ["monitor", "--once"],
     }
+    for name, text in manuals_files().items():
+        machine.write(f"/etc/slurm/{name}", text)
+    commands["doctor, with Slurm"] = ["doctor", "--engine=slurm", "--engine=enroot"]
     return {f"{name}, {count} adapters": {"argv": [PROGRAM, *argv]} for name, argv in commands.items()}
 
 

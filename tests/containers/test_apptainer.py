@@ -210,6 +210,18 @@ def test_nested_apptainer_is_not_told_to_mount_devhooks_files(apptainer):
     assert done.stdout == ",\n"
 
 
+def test_start_that_is_killed_half_way_leaves_nothing(apptainer):
+    machine = apptainer.machine
+    machine.write("/srv/work/slow/apptainer", "#!/bin/sh\necho pulling; exec sleep 60\n", 0o755)
+    env = apptainer.env | FIFTH | {"PATH": "/usr/local/bin:/srv/work/slow:/usr/bin"}
+    job = machine.spawn(*apptainer.command(), user=USER, env=env)
+    assert job.stdout.readline() == "pulling\n" and leftovers(machine)
+
+    job.kill()
+
+    assert job.stdout.read() == "" and not leftovers(machine)
+
+
 def test_apptainers_own_failure_leaves_nothing(apptainer):
     done = apptainer.exec(image="/srv/work/absent.sif", **FIFTH)
 

@@ -6,6 +6,7 @@ import pytest
 
 from devhook.samples import aws_p4d, gpu_node, six_adapters
 from tests.support.cases import FIFTH, FIFTH_ENTRIES, QUIET_POLICY
+from tests.support.enroot import Enroot
 from tests.support.machine import USER
 from tests.support.oci import PROBE, nodes, refusal, shown, usable
 
@@ -212,3 +213,14 @@ def test_dev_that_is_some_other_directory_of_the_host_gains_nothing(machine, enr
 
     assert usable(done) == {"uverbs4", "rdma_cm"}
     assert machine.run("find", other).stdout == before
+
+
+@pytest.mark.parametrize("node", ["nvidia2", "nvidiactl"])
+def test_all_is_verified_whole_after_the_stock_gpu_hook(simulate, node):
+    enroot = Enroot(machine := simulate(gpu_node()))
+    enroot.add_hook("98-nvidia.sh", "#!/bin/sh\n# A stand-in, since the host's whole /dev has the nodes.\n")
+    assert nodes(enroot.start(NVIDIA_VISIBLE_DEVICES="all"))[node] == "opens"
+
+    machine.path(f"/dev/{node}").unlink()
+
+    assert f"{node} is missing" in refusal(enroot.start(NVIDIA_VISIBLE_DEVICES="all"))

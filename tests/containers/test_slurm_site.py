@@ -5,17 +5,8 @@ import re
 import pytest
 
 from devhook.samples import gpu_node
+from tests.support.slurm_manual import manuals_files
 from tests.support.tools import REPO
-
-MANUAL = (REPO / "docs/slurm.md").read_text()
-
-
-def manuals_files():
-    """Each of Slurm's files, with all the lines that the manual has for it."""
-    files = {}
-    for name, lines in re.findall(r"(?m)^# (\w+\.conf)\n((?:[^#`\n].*\n)+)", MANUAL):
-        files[name] = files.get(name, "") + lines
-    return files
 
 
 @pytest.fixture

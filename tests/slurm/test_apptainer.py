@@ -123,7 +123,7 @@ def test_nor_do_the_ranks_that_mpirun_starts(site, command):
     ranks = 'for n in 0 1 2 3 4 5; do PMI_RANK=$n PMI_SIZE=6 "$@" & done; wait'
     step = ["sh", "-c", ranks, "sh", *command(script="true")]
 
-    _, output = site.finish(site.sbatch("--gres=nic:1", step=step, **ALL, NCCL_IB_DISABLE="1"))
+    _, output = site.finish(site.sbatch("-N2", "--gres=nic:1", step=step, **ALL, NCCL_IB_DISABLE="1"))
 
     assert output.count("NCCL_IB_DISABLE:") == VOICES
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.containers.test_slurm_site import manuals_files
 from tests.support.cases import QUIET_POLICY
 from tests.support.machine import PROGRAM, USER
 from tests.support.oci import PROBE, Bundle, refusal, shown, usable
 from tests.support.podman import Podman
+from tests.support.slurm_manual import manuals_files
 from tests.support.waiting import eventually
 
 ONE_ADAPTER = ("-w", "node1", "--gres=nic:1")

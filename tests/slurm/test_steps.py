@@ -148,7 +148,7 @@ def test_why_finds_a_task_of_an_array_by_the_name_that_squeue_gives_it(cluster):
     eventually(lambda: cluster.job(job, "State") == ["FAILED"], "the job to fail")
 
     assert "no such device" in node.devhook("why", f"{job}_3", user=USER).stdout
-    assert node.name in cluster.login.devhook("why", f"{job}_3", user=USER).stderr
+    assert f"on {node.name}" in cluster.login.devhook("why", f"{job}_3", user=USER).stdout
 
 
 def test_memlock_is_judged_by_the_submitters_limit(cluster):

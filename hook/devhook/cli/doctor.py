@@ -17,7 +17,13 @@ def run(options: Namespace) -> int:
     wiring = start_in_child(lambda: _read_wiring(options.engine)) if has_wiring else lambda _: ([], [], "")
     from devhook.cli.examination import examine
 
-    rows = examine(options, lambda: _wiring_findings(*wiring(None)))
+    def set_up() -> tuple[list[str], list[Finding]]:
+        is_named = "slurm" in (options.engine or ())
+        gaps = _slurm_findings(is_named) if has_wiring and (is_named or not options.engine) else None
+        wired, findings = _wiring_findings(*wiring(None))
+        return wired + ["slurm"] * (gaps == []), findings + (gaps or [])
+
+    rows = examine(options, set_up)
     errors = [row for row in rows if row["level"] == "error"]
     if options.json:
         print_json({"healthy": not errors, "findings": rows})
@@ -37,23 +43,22 @@ def run(options: Namespace) -> int:
 def _read_wiring(engines: list[str] | None) -> tuple[list[str], list[list[Any]], str]:
     """Returns plain data, and last what could not be read."""
     from devhook.install.diagnosis import wiring_findings
-    from devhook.slurm.site import is_node
 
-    is_named = "slurm" in (engines or ())
     try:
         # The manual's Slurm has the hook in whichever engines it has.
         wired, findings = wiring_findings(None if engines == ["slurm"] else engines)
-        if is_named or (not engines and is_node()):
-            gaps = _slurm_findings(SET_UP if is_named else SET_UP_ADVICE)
-            wired, findings = wired + ["slurm"] * (not gaps), findings + gaps
     except BadInput as error:
         return [], [], str(error)
     return wired, [[[*finding.check], *finding[1:]] for finding in findings], ""
 
 
-def _slurm_findings(check: Check) -> list[Finding]:
-    from devhook.slurm.site import Site
+def _slurm_findings(is_named: bool) -> list[Finding] | None:
+    """Unless it is asked for by name, Slurm is looked at only on a node, and only warns."""
+    from devhook.slurm.site import Site, is_node
 
+    if not (is_named or is_node()):
+        return None
+    check = SET_UP if is_named else SET_UP_ADVICE
     try:
         return [check.finding("slurm", *gap) for gap in Site().gaps()]
     except BadInput as error:

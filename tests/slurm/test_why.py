@@ -54,7 +54,7 @@ def test_other_part_of_a_heterogeneous_job_keeps_its_comment(cluster):
     last = int(cluster.last_job())
 
     assert "mine" in cluster.slurm("scontrol", "show", "job", str(last))
-    assert "on node1" in why(cluster, str(last - 1)).stdout
+    assert "mlx5_9" in why(cluster, str(last - 1)).stdout
 
 
 def test_only_the_refused_task_of_an_array_has_the_answer(cluster):

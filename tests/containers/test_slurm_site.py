@@ -5,6 +5,7 @@ import re
 import pytest
 
 from devhook.samples import gpu_node
+from tests.support.machine import USER
 from tests.support.slurm_manual import manuals_files
 from tests.support.tools import REPO
 
@@ -128,6 +129,14 @@ def test_gpus_that_slurm_detects_must_be_confined_too(node):
     edit(node, "cgroup.conf", "yes", "no")
 
     assert ["ConstrainDevices=yes" in gap for gap in gaps(node, "--engine=slurm")] == [True]
+
+
+def test_prolog_that_cannot_be_read_is_not_taken_for_one_without_devhook(node):
+    node.path("/usr/libexec/devhook/slurm-prolog").chmod(0o700)
+
+    said = node.devhook("doctor", "--engine=slurm", user=USER).stdout
+
+    assert "slurm-prolog: Permission denied" in said and "no job's devices" not in said
 
 
 def test_script_that_is_named_and_missing_is_found(node):

@@ -26,13 +26,14 @@ from devhook.flow import is_of_concern, run
 from devhook.host import Host
 from devhook.inventory import Inventory
 from devhook.linux import process
-from devhook.linux.files import capacity, list_directory
+from devhook.linux.child import leave_caller
+from devhook.linux.files import capacity
 from devhook.model.caller import BY_VOLUME, Advice, Caller
 from devhook.model.spec import Given, Spec
 from devhook.plan.result import Plan
 from devhook.plan.target import Target
 from devhook.policy import usable_policy
-from devhook.probe import FAILED, Result, read_results
+from devhook.probe import relayed_results
 from devhook.request import STRICT_VARIABLE, TEST_VARIABLE, Request
 
 if TYPE_CHECKING:
@@ -171,7 +172,7 @@ class _Launch:
         self._mount(meeting.mounts)
 
     def _help(self, meeting: Meeting) -> None:
-        _leave_the_launcher()
+        leave_caller(keeping=(2,))
         users_mounts = None
         try:
             if (said := meeting.hear()) and not self.new_attempt().run(partial(self._inside, meeting, said)):
@@ -228,16 +229,4 @@ def _tested(attempt: Attempt, test: "Test", access: Access, meeting: Meeting) ->
         return test.judged([])
     order = test.order(access.env, access.cwd)
     report = meeting.run_test(order._replace(seconds=min(order.seconds, LONGEST_TEST)), access.leader)
-    unheard = Result(FAILED, text=f"its own process {'did not end' if report is None else 'gave no result'}")
-    return attempt.tested(test, read_results(report or b"", len(test.trials)) or [unheard] * len(test.trials))
-
-
-def _leave_the_launcher() -> None:
-    """It waits for our output to close, and the job's other files are not ours to hold."""
-    os.setsid()
-    os.chdir("/")
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for fd in map(int, list_directory("/proc/self/fd")):
-        with suppress(OSError):
-            if fd != 2 and os.get_inheritable(fd):
-                os.dup2(nothing, fd)
+    return attempt.tested(test, relayed_results(report, len(test.trials)))

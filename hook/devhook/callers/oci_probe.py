@@ -18,11 +18,12 @@ from devhook.container.stage import mount_copy, remove_copy, sources
 from devhook.container.stderr import tell_started
 from devhook.errors import DONE, REFUSED, Refusal, explain
 from devhook.linux import process, syscalls
+from devhook.linux.child import leave_caller
 from devhook.linux.files import list_directory, read_attribute
 from devhook.linux.rooted import Root
 from devhook.plan.result import Plan
 from devhook.plan.testing import Test
-from devhook.probe import ANSWER, FAILED, MAX_LINE, ORDER, PATIENCE, REPORT, Order, Result, read_results
+from devhook.probe import ANSWER, MAX_LINE, ORDER, PATIENCE, REPORT, Order, relayed_results
 
 _SIGKILL = 9
 _LOOK_EVERY_MS = 250
@@ -77,7 +78,7 @@ class Probe:
         self.namespaces = process.open_namespaces(self.access.pid, "user", "mnt")
 
     def _await_relay(self) -> None:
-        _leave_the_runtime()
+        leave_caller()
         # All that an attempt prints is for the container's user.
         sys.stderr = said = io.StringIO()
         report, has_ended = self._read_report()
@@ -121,8 +122,7 @@ class Probe:
     def _judge(self, report: bytes, has_ended: bool) -> int:
         if not (test := self.test):
             return DONE
-        unheard = Result(FAILED, text=f"its own process {'gave no result' if has_ended else 'did not end'}")
-        results = (has_ended and read_results(report, len(test.trials))) or [unheard] * len(test.trials)
+        results = relayed_results(report if has_ended else None, len(test.trials))
         return self.attempt.again().run(
             lambda attempt: attempt.conclude(attempt.tested(test, results), test.plan)
         )
@@ -135,14 +135,3 @@ class Probe:
         owner = os.fstat(self.top)
         syscalls.set_file_ids(owner.st_uid, owner.st_gid)
         remove_copy(self.place, self.top, self.above)
-
-
-def _leave_the_runtime() -> None:
-    """It waits until the hook's pipes are closed. All files that Python has opened are not inheritable."""
-    os.setsid()
-    os.chdir("/")
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for fd in map(int, list_directory("/proc/self/fd")):
-        with suppress(OSError):
-            if os.get_inheritable(fd):
-                os.dup2(nothing, fd)

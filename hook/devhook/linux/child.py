@@ -125,6 +125,18 @@ def _wait_until(deadline: float, pid: int) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
+def leave_caller(keeping: tuple[int, ...] = ()) -> None:
+    """For a child that outlives its parent, whose caller waits until the files that it gave are closed."""
+    os.setsid()
+    os.chdir("/")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            # Those that Python has opened are not inheritable.
+            if fd not in keeping and os.get_inheritable(fd):
+                os.dup2(nothing, fd)
+
+
 def find_program(name: str) -> str:
     """A host program's path, or "". PATH is not used: under enroot it is the job's."""
     paths = (f"{directory}/{name}" for directory in SYSTEM_DIRECTORIES)

@@ -72,3 +72,9 @@ def read_results(report: bytes, count: int) -> list[Result] | None:
     if len(rows) != count or not all(len(row) == 3 and row[0] in (PASSED, FAILED, UNTRIED) for row in rows):
         return None
     return [Result(outcome, (*steps[:200].split(","),), text[:MAX_TEXT]) for outcome, steps, text in rows]
+
+
+def relayed_results(report: bytes | None, count: int) -> list[Result]:
+    """Takes a relay's report, or None from one that has not ended. Without results, each trial has failed."""
+    unheard = Result(FAILED, text=f"its own process {'did not end' if report is None else 'gave no result'}")
+    return read_results(report or b"", count) or [unheard] * count

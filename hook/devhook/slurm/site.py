@@ -178,9 +178,12 @@ def _runs_devhook(program: str, role: str) -> bool:
         )
 
     def text_of(path: str) -> str:
-        with suppress(OSError):
+        try:
             return os.fsdecode(read_bytes(path, _MAX_SCRIPT)) if os.path.isfile(path) else ""
-        return ""
+        except OSError as error:
+            if path == program:
+                raise BadInput(explain(error)) from None
+            return ""  # A script names many a file that it does not run.
 
     # A site's script may run all that is in a directory, which it names in full or from its own.
     script = text_of(program)

@@ -1,6 +1,7 @@
 """Reasons to refuse a start."""
 
 import os
+import re
 from dataclasses import dataclass, field
 
 
@@ -17,8 +18,13 @@ class Cause:
     # Whether it may take effect with no word said.
     silent: bool = False
     is_read_error: bool = False
+    # The PCI address by which a read error is named, where one warning stands for several.
+    subject: str | None = None
 
     def is_named_in(self, text):
+        folded = re.findall(r"the like holds for (.*); try: .*\[unreadable\]", text)
+        if self.subject and any(self.subject in subjects for subjects in folded):
+            return True
         return bool(text) and all(word in text for word in self.words)
 
 

@@ -5,7 +5,7 @@ from .families import FAMILIES
 from .faults import Unreadable
 from .shares import Share
 from .standing import INJECTS, VERIFIES
-from .weighing import weigh
+from .weighing import cannot_read, weigh
 
 
 class Expectation:
@@ -18,8 +18,8 @@ class Expectation:
                 if departed or fault is not case.departure:
                     weigh(share, fault)
             # A pod that cannot be checked starts, and is told so.
-            unread = (f for f in case.faults if isinstance(f, Unreadable) and warnings)
-            if any(all(word in warnings for word in fault.words) for fault in unread):
+            unread = (cannot_read(fault) for fault in case.faults if isinstance(fault, Unreadable))
+            if any(cause.is_named_in(warnings) for cause in unread):
                 share.must_as_pod, share.may_as_pod = [], share.may_as_pod + share.must_as_pod
                 if share.standing == VERIFIES:
                     share.must, share.may = [], share.may + share.must

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from .cases import STARTS_PER_HOST, Case, host_for
+from .causes import Cause
 from .judge import CRASH, FALSE_REFUSAL, HOST_CHANGED, PARTIAL, REFUSED, WARNED, WHOLE, Outcome, judge
 from .model import Expectation
 from .standing import INJECTS, VERIFIES, VOUCHES
@@ -133,6 +134,15 @@ def test_default_must_only_warn():
     assert verdict(case, started(case, f"devhook: warning: {words} [device-node]")) == WARNED
     assert verdict(case, started(case)) == PARTIAL
     assert verdict(case, Outcome(1, "", f"{REFUSAL}: {words}")) == FALSE_REFUSAL
+
+
+def test_read_error_that_shares_anothers_warning_must_be_named_there():
+    cause = Cause("it cannot be read", ("70/dev", "Input/output error"), subject="0000:49:00.0")
+    warning = "0000:2a:00.0: cannot read a/b; the like holds for {}; try: start it again [{}]"
+
+    assert cause.is_named_in(warning.format("0000:49:00.0 (mlx5_0)", "unreadable"))
+    assert not cause.is_named_in(warning.format("0000:50:00.0 (mlx5_1)", "unreadable"))
+    assert not cause.is_named_in(warning.format("0000:49:00.0 (mlx5_0)", "port-down"))
 
 
 def others(case, share):

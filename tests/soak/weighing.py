@@ -33,7 +33,8 @@ def reads_all_the_same(share, fault):
 
 
 def cannot_read(fault):
-    return Cause(f"{fault.path} cannot be read", fault.words, blinds=True, is_read_error=True)
+    why = f"{fault.path} cannot be read"
+    return Cause(why, fault.words, blinds=True, is_read_error=True, subject=fault.device and fault.device.bdf)
 
 
 def parts_of(device, devices):
@@ -48,8 +49,8 @@ def lose(share, device, why, certain=True):
 
 def is_unallocated(share, device):
     """A broken device cannot show the hook that the job's cgroup denies it."""
-    takes_any = any(selection.everything or selection.auto for selection in share.selections)
-    return takes_any and device.family is share.family and device.card in share.case.outside
+    is_meant = any(each.everything or each.auto or device in each.named for each in share.selections)
+    return is_meant and device.family is share.family and device.card in share.case.outside
 
 
 def is_known_to_be_anothers(share, device):
@@ -75,7 +76,7 @@ def weigh_bad_node(share, fault):
     elif fault.path in needs.optional | needs.closed | open_needs.required | open_needs.closed:
         share.may.append(cause)
     for device in with_instances(share.case.outside):
-        is_meant = is_unallocated(share, device) or any(device in each.named for each in share.selections)
+        is_meant = is_unallocated(share, device)
         if is_meant and fault.path in device.telling_nodes and not is_known_to_be_anothers(share, device):
             share.may.append(cause)
             share.undecided += with_instances([device.card])

@@ -80,6 +80,18 @@ def test_kubevirt_pod_is_judged_without_regard_to_owners(simulate):
         assert bundle.run("ls /dev/vfio").stdout.split() == ["70", "vfio"]
 
 
+@pytest.mark.parametrize("default", ["", f'[defaults]\nVFIO_VISIBLE_DEVICES = "{VGPU_UUIDS[1]}"'])
+@pytest.mark.parametrize("env", [{}, {"VFIO_VISIBLE_DEVICES": "none"}])
+def test_kubevirt_pods_own_nodes_are_not_judged_by_owner_where_devhook_may_give_more(simulate, default, env):
+    machine = simulate(vgpu())
+    machine.set_policy(f'allow_namespaces = ["vms"]\n{default}')
+    bundle = Bundle(machine, **env).in_pod("vms").run_as(107).grant("/dev/vfio/70", "/dev/vfio/vfio")
+
+    done = bundle.run("ls /dev/vfio")
+
+    assert done.stdout.split() == ["70", "vfio"] and "/dev/vfio/70" not in done.stderr, done.stderr
+
+
 def test_kata_pod_is_left_alone_and_an_annotation_does_not_make_one(machine):
     bundle = Bundle(machine, **CUDA_IMAGE, MELLANOX_VISIBLE_DEVICES="0").in_pod()
     bundle.annotations["io.kubernetes.cri-o.RuntimeHandler"] = "kata-qemu"

@@ -140,8 +140,9 @@ def _audit_findings(audit: Audit, grant: Grant, views: Views) -> Iterator[Findin
         return
     # A container that has every device is judged only on what it names.
     is_passive = not audit.required and (terms.spec.has_every_device or terms.spec.given.whole_dev)
+    any_user = is_passive or terms.owners_change
     for node in audit.nodes:
-        if gap := _gap(audit.device.label, node, views, terms, any_user=node.extra or is_passive):
+        if gap := _gap(audit.device.label, node, views, terms, any_user or node.extra):
             gap = grant.scan.denial if grant.scan.denial and _is_denied(node, views[node.path]) else gap
             yield _only_a_warning(gap) if node.extra and gap != grant.scan.denial else gap
 
@@ -156,7 +157,7 @@ def _strays(grant: Grant, judged: set[Device], views: Views) -> Iterator[Finding
         if (
             device not in judged
             and views[node.path].file_mode
-            and (gap := _gap(device.label, node, views, terms))
+            and (gap := _gap(device.label, node, views, terms, terms.owners_change))
         ):
             if in_vain and device in grant.choice.scope and not device.by_name_only:
                 yield gap._replace(remedy=remedy, device=device.id)

@@ -36,6 +36,8 @@ class Terms(NamedTuple):
     holding: bool = False
     # sysfs is to show only what the container has, even where devhook gives it nothing.
     hides: bool = False
+    # The nodes that another tool gives get their owner after the start, as a KubeVirt guest's do.
+    owners_change: bool = False
     # Another family's request depends on this one's devices.
     needed: bool = False
     # The names of the devices that the host has had. A request may exclude one that has gone.

@@ -55,9 +55,6 @@ def _terms(family: Family, request: Request, policy: Policy, target: Target) -> 
         stance = SERVING._replace(giver=NOBODY) if settings.get("mode") == "off" else SERVING
     else:
         stance = _stance(family, selections, holding, policy, target)
-    # KubeVirt changes the owner of a guest's nodes after its pod has started.
-    if caller.in_pod and family.role == GUEST_DEVICE and not stance.gives:
-        spec = spec._replace(any_user=True)
     return Terms(
         stance,
         settings,
@@ -71,6 +68,7 @@ def _terms(family: Family, request: Request, policy: Policy, target: Target) -> 
         selections,
         holding,
         hides=family.role == ADAPTER and hides_adapters(policy, target),
+        owners_change=family.role == GUEST_DEVICE and caller.in_pod,
     )
 
 

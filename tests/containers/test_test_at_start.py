@@ -165,8 +165,7 @@ def test_it_has_the_jobs_privileges(machine, route, uid):
     if job.bundle:
         job.bundle.run_as(uid, 77).process["noNewPrivileges"] = bool(uid)
         job.bundle.process["rlimits"] = [{"type": "RLIMIT_MEMLOCK", "hard": 1 << 20, "soft": 1 << 19}]
-        denied = [{"names": ["acct"], "action": "SCMP_ACT_ERRNO"}]
-        job.bundle.linux["seccomp"] = {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": denied}
+        denying(job, "acct")
     elif not uid:
         job.enroot.env["ENROOT_REMAP_ROOT"] = "y"
 
@@ -177,6 +176,21 @@ def test_it_has_the_jobs_privileges(machine, route, uid):
     assert len(identity(job.calls)) > len(IDENTITY.split())
     assert "Path:\t/own" in job.calls
     assert not job.bundle or {"Seccomp:\t2", f"Uid:\t{uid}\t{uid}\t{uid}\t{uid}"} <= {*job.calls}
+
+
+def denying(job, call):
+    denied = [{"names": [call], "action": "SCMP_ACT_ERRNO"}]
+    job.bundle.linux["seccomp"] = {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": denied}
+    return job
+
+
+@packaged
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_it_needs_no_ioctl_of_its_own(machine, runtime):
+    passing = denying(Job(machine, runtime), "ioctl")
+    assert (about_the_test(passing.run()), passing.calls) == ([], OPENED)
+
+    assert_refused(denying(Job(machine, runtime, STAND_IN="fail"), "ioctl"), "at the step `open`")
 
 
 @packaged

@@ -3,6 +3,7 @@
 It runs on the host's glibc, so that it can tell of an image in which the worker does not start.
 """
 
+import fcntl
 import json
 import os
 import sys
@@ -17,8 +18,9 @@ def relay() -> int:
     place = os.path.dirname(sys.executable)
     order, status_if_unheard = json.loads(read_bytes(f"{place}/{ORDER}"))
     with suppress(OSError):
-        report, answer = _open(f"{place}/{REPORT}", os.O_WRONLY), _open(f"{place}/{ANSWER}", os.O_RDONLY)
-        with open(report, "w", encoding="utf-8", errors="replace") as lines:
+        answer, report = _open(f"{place}/{ANSWER}", os.O_RDONLY), _open(f"{place}/{REPORT}", os.O_WRONLY)
+        # Once opened, a report is judged whatever it holds, so the job must wait for the answer.
+        with suppress(OSError), open(report, "w", encoding="utf-8", errors="replace") as lines:
             print(file=lines, flush=True)
             lines.writelines(result.line() for result in run_order(Order(*order), place))
         if said := drain(answer):
@@ -30,5 +32,7 @@ def relay() -> int:
 
 def _open(path: str, mode: int) -> int:
     """It does not wait for the other end to be opened."""
-    os.set_blocking(fd := os.open(path, mode | os.O_NONBLOCK), True)
+    fd = os.open(path, mode | os.O_NONBLOCK)
+    # os.set_blocking calls ioctl, which the job's seccomp filter may deny.
+    fcntl.fcntl(fd, fcntl.F_SETFL, mode)
     return fd

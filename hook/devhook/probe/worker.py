@@ -1,5 +1,6 @@
 """Runs the trials side by side, each in a process of its own."""
 
+import fcntl
 import json
 import os
 import resource
@@ -50,7 +51,8 @@ def _way_of(trial: Trial) -> Callable[[Trial], Steps]:
 
 def _report(way: Callable[[Trial], Steps], trial: Trial) -> None:
     """Names each step before it is taken, in case that never ends."""
-    os.set_inheritable(REPORT_FD, False)
+    # os.set_inheritable calls ioctl, and a filter that denies it is for the trial to find.
+    fcntl.fcntl(REPORT_FD, fcntl.F_SETFD, fcntl.FD_CLOEXEC)
     own = os.getpid()
 
     def say(line: str) -> None:

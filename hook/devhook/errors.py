@@ -28,6 +28,8 @@ class Problem(NamedTuple):
     # As in its finding.
     cause: str = ""
     device: str = ""
+    # As in its check.
+    drains: bool = False
 
     def as_json(self) -> dict[str, str]:
         said = {"subject": self.subject, "problem": self.text, "remedy": self.remedy}

@@ -66,9 +66,9 @@ def _observe_again(plan: Plan, seen: Observation, views: Views, container: Conta
 
 
 def is_of_concern(request: Request, target: Target) -> bool:
-    """Says whether the container asks for a device, holds one or names one, or policy has a say in it."""
+    """Says whether the container asks for a device, is due, holds or names one, or policy has a say in it."""
     names_one = request.tests or any(map(request.env.get, NAMING_VARIABLES))
-    if request or names_one or target.spec.holds_under(node_prefixes()):
+    if request or names_one or target.caller.allocation.promised or target.spec.holds_under(node_prefixes()):
         return True
     policy = usable_policy()
     return bool(policy.defaults) or hides_adapters(policy, target)

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from devhook.install.guards import agents_guard
+from devhook.model.allocation import ALLOCATION
 from devhook.oci.spec_entries import agents_hook
 from devhook.samples import gpu_node
 from tests.support.cases import FIFTH, FIFTH_ENTRIES, FIFTH_NODES, QUIET_POLICY
@@ -11,6 +13,7 @@ from tests.support.machine import PROGRAM
 from tests.support.oci import Bundle, refusal, shown, usable
 from tests.support.routes import add_cdi, plugin_nodes, warned, warnings
 
+AGENTS_GUARD = "/var/lib/devhook/current/agent-hook"
 HIDING = "kubernetes.hide_sysfs = true\n"
 BROKEN = "allow_namespaces = [\n"
 
@@ -109,18 +112,34 @@ def test_why_finds_each_containers_trouble_by_the_pods_name(machine):
     assert "kubectl get pod" in machine.devhook("why", "team-a/other").stderr
 
 
-def test_agents_hook_serves_a_container_and_passes_it_once_devhook_is_gone(machine):
+def test_agents_hook_passes_a_container_while_devhook_is_gone_and_else_serves_it(machine):
     bundle = Bundle(machine, **FIFTH)
-    bundle.hooks = {"createRuntime": [agents_hook([PROGRAM])]}
+    bundle.hooks = {"createRuntime": [agents_hook(AGENTS_GUARD)]}
+    assert usable(bundle.run()) == set()
+
+    machine.write(AGENTS_GUARD, agents_guard([PROGRAM]))
     assert usable(bundle.run()) == FIFTH_NODES
 
-    bundle.hooks = {"createRuntime": [agents_hook(["/var/lib/devhook/current/devhook"])]}
-    assert usable(bundle.run()) == set()
+
+def test_agents_hook_runs_devhook_only_where_the_spec_or_the_charts_policy_calls_for_it(machine):
+    policy = "/var/lib/a b/cluster-policy.json"
+    machine.write(AGENTS_GUARD, agents_guard(["/bin/false"], policy))
+    bundle = Bundle(machine).in_pod()
+    bundle.hooks = {"createRuntime": [agents_hook(AGENTS_GUARD)]}
+
+    def is_called(settings):
+        machine.write(policy, json.dumps(settings))
+        return bool(bundle.run().returncode)
+
+    assert not is_called({"enforce": False})
+    assert is_called({"kubernetes": {"hide_sysfs": True}}) and is_called({"defaults": FIFTH})
+    bundle.annotations[ALLOCATION] = "{}"
+    assert is_called({})
 
 
 def test_wrapper_puts_its_own_hook_in_place_of_the_agents(machine):
     bundle = Bundle(machine, **FIFTH).through_wrapper()
-    bundle.hooks = {"createRuntime": [agents_hook(["/var/lib/devhook/current/devhook"])]}
+    bundle.hooks = {"createRuntime": [agents_hook(AGENTS_GUARD)]}
 
     assert usable(bundle.run()) == FIFTH_NODES
     (hook,) = json.loads(machine.path(f"{bundle.directory}/config.json").read_text())["hooks"][

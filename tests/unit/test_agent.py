@@ -5,19 +5,21 @@ import socket
 import struct
 import sys
 import threading
-from datetime import UTC, datetime
 
 import pytest
 
-from devhook.agent import adjustment, pod_events, validator
+from devhook.agent import adjustment, tasks, validator
 from devhook.agent.host_copy import HostCopy
 from devhook.agent.messages import NRI, TTRPC
-from devhook.agent.plugin import Plugin, PodContainer
-from devhook.errors import BadInput, Problem
+from devhook.agent.plugin import Plugin
+from devhook.agent.pod_container import PodContainer
+from devhook.agent.policies import ChartPolicy
+from devhook.errors import BadInput
 from devhook.linux.events import Watcher
 from devhook.policy import CLUSTER_POLICY, load_policy
 from devhook.records import agents
 from tests.support.machine import GUARD
+from tests.support.waiting import eventually
 
 HOLDING = {"linux": {"devices": [{"path": "/dev/infiniband/uverbs0"}]}}
 EVERY_DEVICE = {"allow": True, "access": "rwm"}
@@ -28,7 +30,7 @@ class Runtime:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(path))
         listener.listen()
-        self.plugin = Plugin(str(path), ["/opt/devhook"])
+        self.plugin = Plugin(str(path), "/opt/devhook")
         self.thread = threading.Thread(target=self.plugin.serve)
         self.thread.start()
         with listener:
@@ -83,28 +85,66 @@ def set_policy(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("container", "hooks"),
     [
-        ({"env": ["PATH=/bin"], "linux": {"devices": [{"path": "/dev/fuse"}]}}, 0),
-        ({"env": ["NVIDIA_VISIBLE_DEVICES=void"]}, 1),
+        ({"env": ["PATH=/bin"]}, 1),
         ({"env": ["RDMA_VISIBLE_DEVICES=" + "^," * 9999]}, 1),
-        ({"mounts": [{"destination": "/dev/infiniband", "source": "/dev/infiniband"}]}, 1),
         (HOLDING, 1),
-        ({"linux": HOLDING["linux"] | {"resources": {"devices": [EVERY_DEVICE]}}}, 0),
         (HOLDING | {"hooks": {"prestart": [{"path": GUARD}]}}, 0),
-        (HOLDING | {"hooks": adjustment.hook_only(["/var/lib/devhook/current/devhook"]).hooks}, 0),
+        (HOLDING | {"hooks": adjustment.hook_only("/var/lib/devhook/current/agent-hook").hooks}, 0),
     ],
-    ids=["nothing", "void", "nonsense", "volume", "device", "privileged", "wired in", "second agent"],
+    ids=["nothing", "nonsense", "device", "wired in", "second agent"],
 )
-def test_hook_goes_once_to_what_asks_for_a_device_or_holds_one(runtime, container, hooks):
+def test_hook_goes_once_to_every_container(runtime, container, hooks):
     assert len(runtime.create(**container).hooks.createRuntime) == hooks
+
+
+@pytest.mark.parametrize("method", ["StateChange", "PostCreateContainer"])
+def test_container_with_no_device_goes_without_the_hook_once_the_runtime_has_turned_it_down(runtime, method):
+    def hooks(name, **container):
+        return len(runtime.create(name=name, **container).hooks.createRuntime)
+
+    assert [hooks("plain"), hooks("plain"), hooks("other")] == [1, 0, 1]
+    assert [hooks("holder", **HOLDING), hooks("holder", **HOLDING)] == [1, 1]
+
+    parts = {"pod": {"namespace": "default"}, "container": {"name": "plain"}}
+    created = NRI.Change(event=5, **parts) if method == "StateChange" else NRI.Creation(**parts)
+    runtime.call(method, created.SerializeToString())
+    assert hooks("plain") == 1
+
+
+def test_container_with_a_device_that_cannot_be_checked_is_counted_until_it_is_removed(runtime):
+    def tell(method, name, **container):
+        runtime.call(method, NRI.Creation(container={"id": name, **container}).SerializeToString())
+
+    # This process has no bundle.
+    tell("PostStartContainer", "holder", pid=os.getpid(), **HOLDING)
+    tell("PostStartContainer", "plain", pid=os.getpid())
+    runtime.plugin.running.check_new(None)
+    assert runtime.plugin.running.counts() == (0, 1)
+
+    tell("RemoveContainer", "holder")
+    assert runtime.plugin.running.counts() == (0, 0)
+
+
+def test_agent_is_not_alive_while_an_answer_or_a_task_is_overdue(runtime, monkeypatch):
+    monkeypatch.setattr("devhook.agent.plugin._LONGEST_ANSWER", 0)
+    seen = []
+    monkeypatch.setattr(runtime.plugin, "_answer", lambda *_: seen.append(tasks.is_alive()) or b"")
+
+    runtime.call("Anything", b"")
+
+    assert seen == [False]
+    eventually(tasks.is_alive, "the answer to end")
+    with tasks.watched(60):
+        assert tasks.is_alive()
 
 
 def test_no_error_of_its_own_fails_a_creation_or_leaves_it_unchecked(runtime, set_policy, monkeypatch):
     set_policy("kubernetes.tune = true")
     monkeypatch.setattr(adjustment, "make_plan", None)
     untuned = runtime.create(**HOLDING)
-    assert untuned.hooks == adjustment.hook_only(["/opt/devhook"]).hooks and untuned.rlimits
+    assert untuned.hooks == adjustment.hook_only("/opt/devhook").hooks and untuned.rlimits
     set_policy("not TOML")
-    assert runtime.create(**HOLDING) == adjustment.hook_only(["/opt/devhook"])
+    assert runtime.create(**HOLDING) == adjustment.hook_only("/opt/devhook")
 
     assert NRI.CreationAnswer.FromString(
         runtime.call("CreateContainer", b"\xff" * 9)
@@ -233,32 +273,6 @@ def test_missing_socket_is_explained():
         Plugin("/run/no-such/nri.sock", []).serve()
 
 
-def test_event_that_cannot_be_posted_is_tried_again_and_holds_up_no_other(monkeypatch):
-    posted, closed = [], {"a"}
-
-    class Cluster:
-        def tell_pod(self, container, reason, message):
-            if container.namespace in closed:
-                raise OSError("forbidden")
-            posted.append(container.namespace)
-
-    record = {"time": datetime.now(UTC).isoformat(), "problems": [Problem("x", "y", "z").as_json()]}
-    records = [record | {"id": name} for name in ("a", "b", "no pod")] + [
-        record | {"id": "b", "time": "2020"}
-    ]
-    monkeypatch.setattr(
-        pod_events, "read_records", lambda uid, kind, _: [(each,) for each in records if kind == "warnings"]
-    )
-    events = pod_events.PodEvents(Cluster(), {name: PodContainer(name, "", "", "") for name in "ab"})
-
-    with pytest.raises(OSError, match="forbidden"):
-        events.post_new()
-    closed.clear()
-    events.post_new()
-
-    assert posted == ["b", "a"]
-
-
 @pytest.fixture
 def start_agent(tmp_path, monkeypatch):
     """Installs a stand-in build, and makes this process its agent. Returns the copy."""
@@ -268,8 +282,9 @@ def start_agent(tmp_path, monkeypatch):
     def start(release, policy=None):
         (build / "devhook").write_text(release)
         copy = HostCopy(str(tmp_path / "host"))
-        with copy.installed(build, policy or {}) as own:
+        with copy.installed(build, policy) as own:
             monkeypatch.setattr(sys, "executable", str(own / "devhook"))
+        copy.set_policy(policy or {})
         return copy
 
     return start
@@ -312,11 +327,23 @@ def test_policy_of_an_upgrade_that_fails_or_is_rolled_back_is_not_in_force(
 
 
 def test_agent_does_not_start_on_a_host_that_cannot_run_its_hook(devhook, monkeypatch):
-    monkeypatch.setattr("devhook.oci.spec_entries._IF_INSTALLED", ["/no/sh"])
+    monkeypatch.setattr("devhook.cli.agent.SHELL", "/no/sh")
 
     status, _, said = devhook("agent")
 
     assert (status, "cannot run the hook" in said) == (2, True), said
+
+
+def test_pools_apply_over_the_common_policy_in_the_order_of_their_names():
+    pools = {
+        "b": {"nodeSelector": {"gpu": "h100", "zone": "1"}, "policy": {"expect": {"nvidia": 4}}},
+        "a": {"nodeSelector": {"gpu": "h100"}, "policy": {"expect": {"nvidia": 8}, "deny": ["mlx5_1"]}},
+    }
+    policy = ChartPolicy(common := {"expect": {"rdma": 2}, "deny": ["mlx5_0"]}, pools)
+
+    assert policy.for_node({"zone": "1"}) == common
+    assert policy.for_node({"gpu": "h100"}) == {"expect": {"rdma": 2, "nvidia": 8}, "deny": ["mlx5_1"]}
+    assert policy.for_node({"gpu": "h100", "zone": "1"})["expect"] == {"rdma": 2, "nvidia": 4}
 
 
 def test_use_of_a_device_is_no_change_to_wait_for(tmp_path):
@@ -350,6 +377,14 @@ def test_clusters_policy_counts_only_where_the_host_has_none(tmp_path, monkeypat
         (["--copy-to=/x", "--cluster-policy={"], "not valid JSON"),
         (["--copy-to=/x", '--cluster-policy={"enforce": "no"}'], "enforce"),
         (["--copy-to=/x", '--cluster-policy={"deny": ["0"]}'], "is not one device's"),
+        (["--pools={}x"], "goes with --copy-to"),
+        (["--copy-to=/x", '--pools={"a": {"policy": {}}}'], "nodeSelector"),
+        (
+            ["--copy-to=/x", '--pools={"a": {"nodeSelector": {}, "policy": {"deny": ["0"]}}}'],
+            "--pools: a: deny",
+        ),
+        (["--taint=1"], "expected --daemon-set"),
+        (["--taint=-1", "--daemon-set=a/b"], "not a number of nodes"),
         (["--copy-to=/x"], "only with the packaged build"),
     ],
 )

@@ -1,5 +1,6 @@
-"""What the agent adds to a container that is being created: the hook, and what `kubernetes.tune` sets."""
+"""What the agent adds to a container that is being created: the hook, its allocation, and any tuning."""
 
+import json
 from typing import Any
 
 from devhook.agent.log import log
@@ -13,6 +14,7 @@ from devhook.inventory import Inventory
 from devhook.linux import process
 from devhook.linux.child import run_in_child
 from devhook.model import Json
+from devhook.model.allocation import ALLOCATION, Allocation
 from devhook.model.grant import ADAPTER
 from devhook.model.users import IDENTITY
 from devhook.oci.config import Config, is_our_hook, read_config
@@ -29,16 +31,16 @@ _TIME_LIMIT = 1
 _ADAPTER_NODES = tuple(each for family in FAMILIES if family.role == ADAPTER for each in family.node_prefixes)
 
 
-def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -> Any:
+def adjustment(pod: Any, container: Any, guard: str, allocation: Allocation, runtime_pid: int) -> Any:
+    """Every container gets the hook, since other plugins and vendors' runtimes add what NRI does not show."""
     config, env = _as_config(container), parse_env(container.env)
-    spec, caller, _ = target_of(config, rootful=True)
-    # NRI shows no capabilities, but only a privileged container has a rule for every device.
-    target = Target(spec._replace(sys_admin=spec.privileged), caller).told(namespace=pod.namespace)
-    # Even `void` counts, since a vendor's runtime adds its devices after NRI.
-    if env.keys().isdisjoint(variables()) and not is_of_concern(Request(env), target):
-        return NRI.Adjustment()
-    has_hook, policy = any(map(is_our_hook, config.hooks)), usable_policy()
-    adjust = NRI.Adjustment() if has_hook else hook_only(command)
+    has_hook = any(map(is_our_hook, config.hooks))
+    adjust = NRI.Adjustment() if has_hook else hook_only(guard)
+    if any(allocation):
+        adjust.annotations.add(key=ALLOCATION, value=json.dumps(allocation._asdict()))
+    if not _shows_a_device(env, target := _target(pod, config)):
+        return adjust
+    policy, spec = usable_policy(), target.spec
     # Another install's hook may not know how to put the probe in.
     if not has_hook:
         for relay in relay_entries(config, Request(env), policy, pod.runtime_handler):
@@ -58,9 +60,23 @@ def adjustment(pod: Any, container: Any, command: list[str], runtime_pid: int) -
     return adjust
 
 
-def hook_only(command: list[str]) -> Any:
+def shows_a_device(pod: Any, container: Any) -> bool:
+    return _shows_a_device(parse_env(container.env), _target(pod, _as_config(container)))
+
+
+def _shows_a_device(env: dict[str, str], target: Target) -> bool:
+    return not env.keys().isdisjoint(variables()) or is_of_concern(Request(env), target)
+
+
+def _target(pod: Any, config: Config) -> Target:
+    spec, caller, _ = target_of(config, rootful=True)
+    # NRI shows no capabilities, but only a privileged container has a rule for every device.
+    return Target(spec._replace(sys_admin=spec.privileged), caller).told(namespace=pod.namespace)
+
+
+def hook_only(guard: str) -> Any:
     """These hooks run after all prestart hooks, so devhook sees what a vendor's has given."""
-    hook = agents_hook(command)
+    hook = agents_hook(guard)
     return NRI.Adjustment(hooks={"createRuntime": [{**hook, "timeout": {"value": hook["timeout"]}}]})
 
 

@@ -20,25 +20,27 @@ from typing import NoReturn
 from lightkube.config.kubeconfig import SERVICE_ACCOUNT
 
 from devhook.errors import BadInput, explain
+from devhook.install.guards import agents_guard
 from devhook.linux import process
 from devhook.linux.child import callers_environment
-from devhook.linux.files import list_directory, write_atomically
+from devhook.linux.files import list_directory, read_attribute, write_atomically
 from devhook.model import Json
 from devhook.policy import CLUSTER_POLICY
 
 _OUR_BUILD = re.compile(r"build-[0-9a-f]{16}(\.new)?")
 _HOOKS_END_WITHIN = 10
+_GUARD = "agent-hook"
 
 
 class HostCopy:
     def __init__(self, directory: str) -> None:
         self._top = Path(directory)
         self._current = self._top / "current"
-        self.command = [str(self._current / "devhook")]
+        self.guard = str(self._current / _GUARD)
         self._is_leaving = False
 
     @contextmanager
-    def installed(self, build: Path, policy: Json) -> Iterator[Path]:
+    def installed(self, build: Path, policy: object) -> Iterator[Path]:
         """Yields the copy, which no other agent prunes until it runs or the block ends."""
         self._top.mkdir(0o755, parents=True, exist_ok=True)
         digest, policy_text = _digest(build), json.dumps(policy)
@@ -51,8 +53,16 @@ class HostCopy:
                 shutil.copytree(build, draft, symlinks=True, copy_function=shutil.copy)
                 shutil.rmtree(copy, ignore_errors=True)
                 draft.rename(copy)
-            write_atomically(str(copy / CLUSTER_POLICY), policy_text)
+            guard = agents_guard([str(self._current / "devhook")], str(self._current / CLUSTER_POLICY))
+            write_atomically(str(copy / _GUARD), guard)
             yield copy
+
+    def set_policy(self, settings: Json) -> None:
+        """For the build that this agent runs."""
+        path, text = str(Path(sys.executable).with_name(CLUSTER_POLICY)), json.dumps(settings)
+        with self._alone():
+            if not self._is_leaving and read_attribute(path) != text:
+                write_atomically(path, text, durable=True)
 
     def take_over(self) -> None:
         """Put the build that this agent runs in force."""
@@ -109,7 +119,7 @@ class HostCopy:
             os.close(lock)
 
 
-def move_to_host(directory: str, policy: Json, arguments: list[str]) -> NoReturn:
+def move_to_host(directory: str, policy: object, arguments: list[str]) -> NoReturn:
     """Leave the pod's filesystem, to see devices, drivers and policy exactly as the hook does."""
     if not getattr(sys, "frozen", False):
         raise BadInput("--copy-to works only with the packaged build, as in the agent's image")
@@ -134,7 +144,7 @@ def move_to_host(directory: str, policy: Json, arguments: list[str]) -> NoReturn
 def _digest(build: Path) -> bytes:
     digest = hashlib.sha256()
     for path in sorted(build.rglob("*")):
-        if path.is_file() and CLUSTER_POLICY not in path.name:
+        if path.is_file() and not any(name in path.name for name in (CLUSTER_POLICY, _GUARD)):
             digest.update(os.fsencode(path.relative_to(build)) + path.read_bytes())
     return digest.digest()
 

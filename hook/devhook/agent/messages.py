@@ -1,4 +1,4 @@
-"""The fields of NRI's and ttrpc's messages that the agent uses. protobuf passes over all others."""
+"""The fields that the agent uses of ttrpc's, NRI's and the kubelet's messages."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -54,7 +54,13 @@ NRI = define(
         "SnapshotAnswer": {"more": (2, "bool")},
         "Creation": {"pod": (1, "Pod"), "container": (2, "Container")},
         "CreationAnswer": {"adjust": (1, "Adjustment")},
-        "Adjustment": {"env": (4, "Variable[]"), "hooks": (5, "Hooks"), "rlimits": (7, "Limit[]")},
+        "Change": {"event": (1, "int32"), "pod": (2, "Pod"), "container": (3, "Container")},
+        "Adjustment": {
+            "annotations": (2, "Variable[]"),
+            "env": (4, "Variable[]"),
+            "hooks": (5, "Hooks"),
+            "rlimits": (7, "Limit[]"),
+        },
         "Pod": {
             "id": (1, "string"),
             "name": (2, "string"),
@@ -66,10 +72,12 @@ NRI = define(
             "id": (1, "string"),
             "pod_id": (2, "string"),
             "name": (3, "string"),
+            "state": (4, "int32"),
             "env": (8, "string[]"),
             "mounts": (9, "Mount[]"),
             "hooks": (10, "Hooks"),
             "linux": (11, "Linux"),
+            "pid": (12, "int32"),
             "rlimits": (13, "Limit[]"),
         },
         "Mount": {"destination": (1, "string"), "type": (2, "string"), "source": (3, "string")},
@@ -103,5 +111,14 @@ NRI = define(
         "Number": {"value": (1, "int64")},
         "Variable": {"key": (1, "string"), "value": (2, "string")},
         "Limit": {"type": (1, "string"), "hard": (2, "uint64"), "soft": (3, "uint64")},
+    }
+)
+
+# A device plugin's answer for one container.
+KUBELET = define(
+    {
+        "Answer": {"env": (1, "Variable[]"), "nodes": (3, "Node[]")},
+        "Variable": {"key": (1, "string"), "value": (2, "string")},
+        "Node": {"path": (1, "string")},
     }
 )

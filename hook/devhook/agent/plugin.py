@@ -5,11 +5,16 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
-from devhook.agent.adjustment import adjustment, hook_only
+from devhook.agent.adjustment import adjustment, hook_only, shows_a_device
+from devhook.agent.allocations import Allocations
+from devhook.agent.cluster import NAME
 from devhook.agent.log import log
 from devhook.agent.messages import NRI
+from devhook.agent.pod_container import PodContainer
+from devhook.agent.running import Running
+from devhook.agent.tasks import watched
 from devhook.agent.validator import hook_ban
 from devhook.agent.wire import Call, Wire
 from devhook.errors import BadInput, Problem, explain
@@ -17,24 +22,25 @@ from devhook.model.checks import SET_UP
 from devhook.records.agents import ban_finding, presence
 
 # Last among the plugins, to see the devices, variables and limits that the others add.
-NAME, INDEX = "devhook", "99"
-_ON_CONTAINER_CREATION = 8
-_REMEMBERED = 4096
-
-
-class PodContainer(NamedTuple):
-    namespace: str
-    pod: str
-    uid: str
-    name: str
+INDEX = "99"
+# NRI's numbers for a container's events, and for its state.
+_CREATING, _CREATED, _STARTED, _REMOVED = 4, 5, 7, 11
+_RUNNING = 3
+# A newer runtime has a method for each, where an older one has StateChange.
+_METHODS = {"PostCreateContainer": _CREATED, "PostStartContainer": _STARTED, "RemoveContainer": _REMOVED}
+_REMEMBERED = 16384
+# Asking the runtime for its settings may take 20 of these seconds.
+_LONGEST_ANSWER = 30
 
 
 class Plugin:
-    def __init__(
-        self, socket_path: str, command: list[str], take_over: Callable[[], None] | None = None
-    ) -> None:
-        """`command` is how the runtime is to run devhook. `take_over` is called once it first answers."""
-        self._socket_path, self._command, self._take_over = socket_path, command, take_over
+    def __init__(self, socket_path: str, guard: str, take_over: Callable[[], None] | None = None) -> None:
+        """`guard` is the script that the hook is to run. `take_over` is called once it first answers."""
+        self._socket_path, self._guard, self._take_over = socket_path, guard, take_over
+        self._allocations = Allocations()
+        self.running = Running(self._allocations)
+        # Those whose last creation the runtime has not seen through.
+        self._unconfirmed: OrderedDict[PodContainer, None] = OrderedDict()
         # By id. A refused container is gone before its record is read, so they lapse only by age.
         self.containers: OrderedDict[str, PodContainer] = OrderedDict()
         self.is_connected = False
@@ -42,6 +48,7 @@ class Plugin:
         self.ban = ""
         self._wire: Wire | None = None
         self._pods: dict[str, Any] = {}
+        self._found: list[Any] = []
         self._serving, self._stopped = threading.Lock(), False
 
     def is_ready(self) -> bool:
@@ -56,7 +63,8 @@ class Plugin:
             until_hung_up.callback(self._forget_runtime)
             wire.register(NRI.Registration(name=NAME, index=INDEX))
             for call in wire.calls():
-                wire.answer(call, self._answer(call, wire, until_hung_up))
+                with watched(_LONGEST_ANSWER):
+                    wire.answer(call, self._answer(call, wire, until_hung_up))
             log.info("disconnected, so containers start unchecked")
 
     def stop(self) -> None:
@@ -67,7 +75,7 @@ class Plugin:
         self._serving.release()
 
     def _forget_runtime(self) -> None:
-        self.is_connected, self.ban = False, ""
+        self.is_connected, self.ban, self._pods, self._found = False, "", {}, []
 
     def _connect(self, stack: ExitStack) -> socket.socket:
         connection = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -86,14 +94,21 @@ class Plugin:
                 case "Configure":
                     configuration = NRI.Configuration.FromString(call.payload)
                     self._announce(configuration, wire, until_hung_up)
-                    answer = NRI.Subscription(events=_ON_CONTAINER_CREATION)
+                    answer = NRI.Subscription(
+                        events=sum(1 << event - 1 for event in (_CREATING, *_METHODS.values()))
+                    )
                 case "Synchronize":
                     answer = self._catch_up(NRI.Snapshot.FromString(call.payload))
                 case "CreateContainer":
                     answer = NRI.CreationAnswer(adjust=self._adjust(call.payload, wire))
                     if self.ban:
                         answer.adjust.ClearField("hooks")
-                case _:
+                case "StateChange":
+                    self._follow((change := NRI.Change.FromString(call.payload)).event, change)
+                    return b""
+                case method:
+                    if method in _METHODS:
+                        self._follow(_METHODS[method], NRI.Creation.FromString(call.payload))
                     return b""
             return bytes(answer.SerializeToString())
         except Exception as error:
@@ -113,23 +128,50 @@ class Plugin:
     def _catch_up(self, snapshot: Any) -> Any:
         """A large node's pods and containers come in several parts."""
         self._pods |= {pod.id: pod for pod in snapshot.pods}
-        for container in snapshot.containers:
-            if pod := self._pods.get(container.pod_id):
-                self._remember(pod, container)
+        self._found += snapshot.containers
         if not snapshot.more:
-            self._pods, self.is_connected = {}, True
+            found = [(self._pods[each.pod_id], each) for each in self._found if each.pod_id in self._pods]
+            for pod, container in found:
+                self._remember(pod, container)
+            self.running.replace([(pod, each) for pod, each in found if each.state == _RUNNING])
+            self._pods, self._found, self.is_connected = {}, [], True
         return NRI.SnapshotAnswer(more=snapshot.more)
+
+    def _follow(self, event: int, change: Any) -> None:
+        pod, container = change.pod, change.container
+        if event == _CREATED:
+            self._unconfirmed.pop(PodContainer.of(pod, container), None)
+        elif event == _STARTED:
+            self._remember(pod, container)
+            self.running.add(pod, container)
+        elif event == _REMOVED:
+            self.running.forget(container.id)
 
     def _adjust(self, payload: bytes, wire: Wire) -> Any:
         try:
             creation = NRI.Creation.FromString(payload)
-            self._remember(creation.pod, creation.container)
-            return adjustment(creation.pod, creation.container, self._command, wire.runtime_pid)
+            pod, container = creation.pod, creation.container
+            self._remember(pod, container)
+            adjust = adjustment(
+                pod, container, self._guard, self._allocations.of(pod, container), wire.runtime_pid
+            )
+            # A validator that bans hooks unbeknown to the agent must not stop every container of the node.
+            if (whose := PodContainer.of(pod, container)) in self._unconfirmed and not shows_a_device(
+                pod, container
+            ):
+                adjust.ClearField("hooks")
+            _keep(self._unconfirmed, whose, None)
+            return adjust
         except Exception as error:
-            log.error("cannot tell what a container has, so it gets the hook", error=repr(error))
-            return hook_only(self._command)
+            log.error("cannot tell what a container has, so it gets only the hook", error=repr(error))
+            return hook_only(self._guard)
 
     def _remember(self, pod: Any, container: Any) -> None:
-        self.containers[container.id] = PodContainer(pod.namespace, pod.name, pod.uid, container.name)
-        if len(self.containers) > _REMEMBERED:
-            self.containers.popitem(last=False)
+        _keep(self.containers, container.id, PodContainer.of(pod, container))
+        self._allocations.note(container)
+
+
+def _keep(table: OrderedDict[Any, Any], key: object, value: object) -> None:
+    table[key] = value
+    if len(table) > _REMEMBERED:
+        table.popitem(last=False)

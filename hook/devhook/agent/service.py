@@ -1,69 +1,98 @@
-"""The agent's life: its tasks, each in a thread, and what it leaves behind."""
+"""The agent's life: its tasks, and what it leaves behind."""
 
+import math
 import os
 import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from typing import NamedTuple
 from wsgiref.simple_server import WSGIServer
 
 from devhook.agent import node_condition, pod_events
 from devhook.agent.cluster import Cluster
 from devhook.agent.host_copy import HostCopy
 from devhook.agent.log import log
+from devhook.agent.node_condition import NodeCondition
 from devhook.agent.plugin import Plugin
+from devhook.agent.policies import ChartPolicy
+from devhook.agent.tasks import LOOK_AGAIN, keep_up, persist, repeat, until_change
 from devhook.families import FAMILIES
 from devhook.health.memory import BASELINE
 from devhook.install.changes import LEDGER
 from devhook.linux.child import find_program
-from devhook.linux.events import Watcher
 from devhook.linux.files import exists
 from devhook.monitor.service import run_monitor, stop_writing
-from devhook.policy import hosts_policy_files
+from devhook.policy import cluster_policy_files, hosts_policy_files
 from devhook.records import stores
 from devhook.records.agents import BANS_DIRECTORY, connected_runtimes
 
-_LOOK_AGAIN = 30
 _RECONNECT = 0.2
+# The kubelet waits 30 seconds for a pod to end, and removing the copy can take 15.
+_LAST_CALLS = 12
 
 
-def run_agent(
-    plugin: Plugin, cluster: Cluster, metrics: WSGIServer, copy: HostCopy | None, daemon_set: str | None
-) -> None:
+class Agent(NamedTuple):
+    plugin: Plugin
+    cluster: Cluster
+    condition: NodeCondition
+    server: WSGIServer
+    # These are the chart's.
+    copy: HostCopy | None
+    policy: ChartPolicy
+    daemon_set: str | None
+
+
+def run_agent(agent: Agent) -> None:
     """Returns once it is told to stop."""
+    for family in FAMILIES:  # Now, so that no child is forked in the middle of another thread's import.
+        family.steps(), family.reports()
+    keep_up("serve metrics", agent.server.serve_forever, 1)
+    if agent.copy and not cluster_policy_files():
+        persist("learn the node's pool", lambda: _follow_pool(agent), math.inf)
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
-    for family in FAMILIES:  # Now, so that no child is forked in the middle of another thread's import.
-        family.steps(), family.reports()
-    events, condition = (
-        pod_events.PodEvents(cluster, plugin.containers),
-        node_condition.NodeCondition(cluster),
-    )
-
-    _repeat("serve the runtime", plugin.serve, lambda: time.sleep(_RECONNECT))
-    _repeat("serve metrics", metrics.serve_forever, lambda: time.sleep(1))
-    _repeat("watch the devices", run_monitor, lambda: time.sleep(_LOOK_AGAIN))
-    _repeat("post Events", events.post_new, _until_change(pod_events.DIRECTORIES))
-    _repeat("set the node's condition", condition.refresh, _until_change(node_condition.DIRECTORIES))
-    _repeat("report a ban on hooks", lambda: _report_ban(plugin, cluster), _until_change([BANS_DIRECTORY]))
-    if copy:
-        _repeat("look after the host's copy", copy.look_after, lambda: time.sleep(_LOOK_AGAIN))
-        _repeat("report the host's policy", lambda: _report_policy(cluster), lambda: time.sleep(3600))
+    _start_tasks(agent)
     stopping.wait()
+    _stop(agent)
 
-    plugin.stop()
-    condition.stop()
+
+def _start_tasks(agent: Agent) -> None:
+    plugin, cluster, copy = agent.plugin, agent.cluster, agent.copy
+    events = pod_events.PodEvents(cluster, plugin.containers)
+    keep_up("serve the runtime", plugin.serve, _RECONNECT)
+    keep_up("watch the devices", run_monitor, LOOK_AGAIN)
+    repeat("check running containers", lambda: plugin.running.check_new(cluster), plugin.running.await_news)
+    repeat("post Events", events.post_new, until_change(pod_events.DIRECTORIES))
+    repeat("set the node's condition", agent.condition.refresh, until_change(node_condition.DIRECTORIES))
+    repeat("report a ban on hooks", lambda: _report_ban(plugin, cluster), until_change([BANS_DIRECTORY]))
+    if copy:
+        repeat("look after the host's copy", copy.look_after)
+        repeat("follow the node's pool", lambda: _follow_pool(agent))
+        repeat("report the host's policy", lambda: _report_policy(cluster), every=3600)
+
+
+def _stop(agent: Agent) -> None:
+    agent.plugin.stop()
+    agent.condition.stop()
     if connected_runtimes():
         return  # A newer agent has taken over.
-    with _logged("remove the node's condition"):
-        cluster.remove_condition()
-    with _logged("remove the host's copy"):
-        # After any other stop, containers that were just created still get checked.
-        if copy and daemon_set and cluster.is_being_deleted(daemon_set):
-            _leave_no_trace(copy)
+    is_leaving, until = [False], time.monotonic() + _LAST_CALLS
+    if daemon_set := agent.daemon_set:
+        persist(
+            "tell why it stops", lambda: is_leaving.append(agent.cluster.is_being_deleted(daemon_set)), until
+        )
+    persist("withdraw the node's condition", lambda: agent.condition.withdraw(is_leaving[-1]), until)
+    # After any other stop, containers that were just created still get checked.
+    if (copy := agent.copy) and is_leaving[-1]:
+        persist("remove the host's copy", lambda: _leave_no_trace(copy), 0)
+
+
+def _follow_pool(agent: Agent) -> None:
+    assert agent.copy
+    agent.copy.set_policy(agent.policy.for_node(agent.cluster.labels() if agent.policy.pools else {}))
 
 
 def _report_ban(plugin: Plugin, cluster: Cluster) -> None:
@@ -89,44 +118,3 @@ def _leave_no_trace(copy: HostCopy) -> None:
         with suppress(OSError):
             os.unlink(BASELINE)
             os.rmdir(os.path.dirname(BASELINE))
-
-
-def _until_change(directories: list[str]) -> Callable[[], None]:
-    events = Watcher(directories, of_kernel=False)
-
-    def wait() -> None:
-        if events.wait(_LOOK_AGAIN):
-            time.sleep(0.5)  # Changes come in bursts.
-            events.wait(0)
-
-    return wait
-
-
-def _repeat(aim: str, task: Callable[[], None], wait: Callable[[], None]) -> None:
-    """A failure ends no task, and is logged once however long it lasts."""
-
-    def forever() -> None:
-        last_failure = ""
-        while True:
-            try:
-                task()
-                last_failure = ""
-            except Exception as error:
-                if repr(error) != last_failure:
-                    _log_failure(aim, error)
-                last_failure = repr(error)
-            wait()
-
-    threading.Thread(target=forever, daemon=True).start()
-
-
-@contextmanager
-def _logged(aim: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        _log_failure(aim, error)
-
-
-def _log_failure(aim: str, error: Exception) -> None:
-    log.error(f"cannot {aim}", error=str(error) or repr(error))

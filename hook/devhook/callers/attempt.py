@@ -94,7 +94,7 @@ class Attempt:
             may_start = excuses_errors and not isinstance(error, Refusal)
             problem = judge_failure(summary(error), self.request, self.target) if may_start else None
             if problem is None or problem.level == REFUSE:
-                self._warn(started=False)
+                self.warn(started=False)
                 Events(self.context, self.log).refusal(error, self.debug)
                 if self.job_env:
                     from devhook.slurm.comments import keep_refusal
@@ -103,7 +103,7 @@ class Attempt:
                     keep_refusal(summary(error), problems, self.context, self.job_env)
                 return BAD_INPUT if isinstance(error, BadInput) else REFUSED
             self.warnings = [*self.warnings, problem]
-        self._warn(started=True)
+        self.warn(started=True)
         return DONE
 
     def start(
@@ -164,7 +164,7 @@ class Attempt:
         for line in (*stances, *(note.sentence() for note in plan.at_level(NOTE)), *edits):
             Events(self.context).debug(line)
 
-    def _warn(self, started: bool) -> None:
+    def warn(self, started: bool) -> None:
         if not self.warnings:
             return
         from devhook.records.messages import record_warnings

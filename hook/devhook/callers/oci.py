@@ -58,7 +58,7 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
             access = _open_container(state, bundle, config, target.spec, document_name(state_path))
             _leave_note(access)
             _start(
-                attempt, request, attempt.in_job(_as_it_runs(target, access)), access, config.probe_place, cdi
+                attempt, request, attempt.in_job(as_it_runs(target, access)), access, config.probe_place, cdi
             )
             if cdi:
                 attempt.warnings = _not_said_twice(attempt.warnings, cdi, bundle, config)
@@ -156,7 +156,7 @@ def _leave_note(access: OciAccess) -> None:
             access.keep_for_start = note.add_warnings
 
 
-def _as_it_runs(target: Target, access: OciAccess) -> Target:
+def as_it_runs(target: Target, access: OciAccess) -> Target:
     """Corrects what the config says by the live process: a namespace may have been joined by path."""
     pid, user, spec = access.pid, access.user._replace(uids=IDENTITY, gids=IDENTITY), target.spec
     if not process.shares_namespace(pid, "user"):

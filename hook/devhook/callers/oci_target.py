@@ -1,14 +1,18 @@
 """What an OCI config says of its container and of those who serve it."""
 
+import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from devhook.checks.shared import LOW_MEMLOCK
 from devhook.families import FAMILIES
+from devhook.formats.schema import TEXT, array, fits, mapping
 from devhook.linux import process
 from devhook.linux.files import capacity
 from devhook.linux.image import Image, brings_libraries, image_at
+from devhook.model.allocation import ALLOCATION, Allocation
 from devhook.model.caller import BY_ALLOCATION, FOR_ADMIN, Advice, Caller
 from devhook.model.spec import Given, Spec
 from devhook.model.users import IDENTITY, User
@@ -65,6 +69,8 @@ def target_of(
     )
     ours = next((number for number, hook in enumerate(config.hooks) if is_our_hook(hook)), len(config.hooks))
     caller = caller_in(pod_namespace(config))
+    if caller.in_pod and ALLOCATION in config.annotations:
+        caller = caller._replace(allocation=_allocation(config.annotations[ALLOCATION]))
     if ceiling is not None and ceiling < LOW_MEMLOCK:
         caller = caller._replace(advice=caller.advice._replace(memlock=_RAISE_CEILING))
     return Target(spec, caller).told(
@@ -76,6 +82,14 @@ def target_of(
         cdi_families=frozenset(device.partition("=")[0] for device in cdi_devices(config)),
         advice=caller.advice._replace(regrant="run `devhook cdi` again") if cdi else caller.advice,
     )
+
+
+def _allocation(text: str) -> Allocation:
+    """While no agent runs, a pod may have written it, which changes only what the pod itself is told."""
+    with suppress(ValueError, RecursionError):
+        if fits(said := json.loads(text), mapping(array(TEXT))):
+            return Allocation(*(tuple(said.get(name, ())) for name in Allocation._fields))
+    return Allocation()
 
 
 def _shared_memory(config: Config) -> int | None:

@@ -76,7 +76,7 @@ def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bo
     attempt.join_job(job_variables(bundle.request.env))
     take_back(bundle, earlier)
     # The agent's hook may be another version, with another policy, than the one that plans here.
-    take_back(bundle, {HOOKS: list(filter(is_agents_hook, entries_at(bundle, HOOKS)))})
+    take_back(bundle, {HOOKS: [h for h in entries_at(bundle, HOOKS) if is_agents_hook(h.get("args") or ())]})
     take_back(bundle, {START_HOOKS: list(filter(is_relay, entries_at(bundle, START_HOOKS)))})
     config = bundle.config()
     names = frozenset(map(os.path.basename, (runtime, os.path.realpath(runtime))))

@@ -89,7 +89,7 @@ def verified(grant: Grant, views: Views) -> tuple[tuple[Device, ...], tuple[Find
     ]
     optional = {audit.device for audit in grant.audits if not audit.required}
     chosen = set(grant.chosen) if optional else set()
-    held = [device for device in grant.held if device not in optional or device in chosen]
+    held = [d for d in grant.held if (d not in optional or d in chosen) and not _is_absent(d, views)]
     named_kinds = {audit.device.kind for audit in grant.audits if audit.required}
     meant = [audit for audit in grant.audits if _is_meant(audit, terms, views)]
     for audit in meant:
@@ -104,6 +104,10 @@ def verified(grant: Grant, views: Views) -> tuple[tuple[Device, ...], tuple[Find
             held.append(audit.device)
     findings += _strays(grant, {*held, *(audit.device for audit in meant)}, views)
     return tuple(dict.fromkeys(held)), tuple(findings)
+
+
+def _is_absent(device: Device, views: Views) -> bool:
+    return any(views.get(node.path) == NodeView() for node in device.nodes[:1])
 
 
 def _gap(subject: str, node: Node, views: Views, terms: Terms, any_user: bool = False) -> Finding | None:
@@ -132,11 +136,10 @@ def _audit_findings(audit: Audit, grant: Grant, views: Views) -> Iterator[Findin
     first, terms = audit.nodes[0], grant.terms
     yield from audit.findings
     if audit.required and first.listed and not views[first.path].file_mode:
-        remedy = terms.caller.advice.request
-        if terms.caller.in_pod and family_named(grant.family).role != ACCELERATOR:
-            remedy += ", or have the admin add the pod's namespace to allow_namespaces"
         text, check = f"{first.path} is missing in the container", STALE_NODE.blaming(REQUEST)
-        yield check.finding(audit.device.label, text, remedy, f"{first.name} is missing")
+        yield check.finding(
+            audit.device.label, text, _how_to_get(audit.device, grant), f"{first.name} is missing"
+        )
         return
     # A container that has every device is judged only on what it names.
     is_passive = not audit.required and (terms.spec.has_every_device or terms.spec.given.whole_dev)
@@ -145,6 +148,19 @@ def _audit_findings(audit: Audit, grant: Grant, views: Views) -> Iterator[Findin
         if gap := _gap(audit.device.label, node, views, terms, any_user or node.extra):
             gap = grant.scan.denial if grant.scan.denial and _is_denied(node, views[node.path]) else gap
             yield _only_a_warning(gap) if node.extra and gap != grant.scan.denial else gap
+
+
+def _how_to_get(device: Device, grant: Grant) -> str:
+    caller, family = grant.terms.caller, family_named(grant.family)
+    if not caller.in_pod:
+        return caller.advice.request
+    if family.role != ACCELERATOR:
+        return f"{caller.advice.request}, or have the admin add the pod's namespace to allow_namespaces"
+    is_allocated = caller.allocation.is_own(device)
+    if not family.tool.runtimes or grant.terms.stance.beside_tool:
+        return caller.advice.regrant if is_allocated else caller.advice.request
+    by_class = f"set runtimeClassName to {family.name}, or this cluster's class for {family.tool.runtimes[0]}"
+    return by_class if is_allocated else f"{caller.advice.request}; if it does, {by_class}"
 
 
 def _strays(grant: Grant, judged: set[Device], views: Views) -> Iterator[Finding]:

@@ -155,18 +155,26 @@ def _has_all_by_cdi(terms: Terms) -> bool:
 
 
 def over_allocation(seen: Observation) -> Iterator[Finding]:
-    """A pod with no allocation draws none: there, the variable is how its admin chose to give adapters."""
-    terms = seen.terms
-    if not (terms.caller.in_pod and terms.stance.gives and seen.scan.network) or terms.caller.by_cdi:
+    """Where devhook gives a pod that was allocated none, the variable is how its admin chose to do it."""
+    terms, family = seen.terms, family_named(seen.grant.family)
+    allocation, asking = terms.caller.allocation, " ".join(map(str, terms.selections))
+    if not terms.caller.in_pod or terms.caller.by_cdi:
         return
-    allocated = {d for d in seen.scan.devices if d.nodes and terms.spec.given.holds(d.nodes[0])}
-    if allocated and (more := [d.name for d in seen.grant.chosen if d in seen.held and d not in allocated]):
-        text = (
-            f"it takes {shorten(', '.join(more))} beyond the {len(allocated)} that the pod was allocated,"
-            " and the device plugin may give those to other pods"
-        )
-        remedy = "request more of the device plugin's resource, or set the variable to void"
-        yield OVER_ALLOCATION.finding(" ".join(map(str, terms.selections)), text, remedy)
+    if terms.stance.gives:
+        allocated = [d for d in seen.scan.devices if d.nodes and terms.spec.given.holds(d.nodes[0])]
+        taken = seen.grant.chosen if allocated and seen.scan.network else ()
+        more = [device for device in taken if device in seen.held and device not in allocated]
+    else:
+        # A vendor's runtime may have replaced the value.
+        asking = " ".join(name for name in family.variables if name in allocation.variables)
+        allocated = [device for device in seen.held if allocation.is_own(device)]
+        more = list(filter(allocation.is_others, seen.held)) if asking and not terms.spec.sys_admin else []
+    if more:
+        names = shorten(", ".join(device.name for device in more))
+        share = f"beyond the {len(allocated)} that the pod was" if allocated else "that the pod was not"
+        text = f"it takes {names} {share} allocated, and the cluster may give those to other pods"
+        remedy = "request them in the pod's resources, or set the variable to void"
+        yield OVER_ALLOCATION.finding(asking, text, remedy)
 
 
 CHECKS = (

@@ -61,10 +61,8 @@ def verdict(
         if remedy and check.fault == NODE:
             remedy = caller.advice.for_admin + remedy
         if level != IGNORE:
-            problem = Problem(
-                finding.subject, text, remedy, check.id, check.fault, level, finding.cause, finding.device
-            )
-            problems.append(problem)
+            more = finding.cause, finding.device, check.drains
+            problems.append(Problem(finding.subject, text, remedy, check.id, check.fault, level, *more))
     return problems
 
 

@@ -164,6 +164,10 @@ def build_parser(only: str = "") -> argparse.ArgumentParser:
         chart.add_argument(
             "--cluster-policy", metavar="JSON", default="{}", help="for a host that has no policy"
         )
+        chart.add_argument("--pools", metavar="JSON", default="{}", help="more policy, for nodes by label")
+        chart.add_argument(
+            "--taint", metavar="MAX", type=int, help="taint this node if faulty, and MAX in all"
+        )
         chart.add_argument("--daemon-set", metavar="NS/NAME", help="remove the copy when this is deleted")
         chart.add_argument(
             "--retire", action="store_true", help="only delete the DaemonSet, and wait for that"

@@ -8,6 +8,7 @@ from devhook.families.rdma import RDMA
 from devhook.families.vfio import VFIO
 from devhook.job import JOB_CHECKS
 from devhook.model.checks import SHARED_CHECKS, Check
+from devhook.model.selection import Key, device_key
 
 FAMILIES: list[Family] = [RDMA, NVIDIA, VFIO, AMD, CXI]
 
@@ -35,3 +36,10 @@ def all_checks() -> list[Check]:
 def with_cdi_specs() -> list[Family]:
     """Returns the families whose vendors write no CDI specs of their own."""
     return [family for family in FAMILIES if not family.tool.cdi_hooks]
+
+
+def key_of(word: str) -> Key:
+    """Returns the one spelling of a selector whose family is not known."""
+    for family in FAMILIES:
+        word = family.spell(word)
+    return device_key(word)

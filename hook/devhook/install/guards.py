@@ -66,6 +66,12 @@ def guard_script(name: str, command: list[str] | None = None) -> str:
     return for_registry(shipped(name)).replace(_PACKAGED_PROGRAM, shlex.join(command or own_command()))
 
 
+def agents_guard(command: list[str], policy: str = "") -> str:
+    """`policy` is one more file that may have a say in a container with no device."""
+    script = guard_script(OCI_GUARD, command)
+    return script.replace("for file in ", f"for file in {shlex.quote(policy)} ", bool(policy))
+
+
 def is_current(name: str, script: str) -> bool:
     """Whether this version would write the same guard, for the devhook that it runs."""
     return script.strip() == guard_script(name, command_of(script)).strip()

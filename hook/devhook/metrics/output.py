@@ -3,7 +3,7 @@
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 from wsgiref.types import StartResponse, WSGIEnvironment
@@ -14,6 +14,8 @@ from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
 from devhook.errors import BadInput
+
+_READY = {"/ready": lambda: True}
 
 
 def _registry(collector: Collector) -> CollectorRegistry:
@@ -55,8 +57,10 @@ class _Handler(WSGIRequestHandler):
         """A line for each scrape would only fill the journal."""
 
 
-def listen(collector: Collector, address: str, is_ready: Callable[[], bool] = lambda: True) -> WSGIServer:
-    """/ready is for the kubelet's probe, and every other path has the metrics."""
+def listen(
+    collector: Collector, address: str, probes: Mapping[str, Callable[[], bool]] = _READY
+) -> WSGIServer:
+    """`probes` has the kubelet's, by their paths. Every other path has the metrics."""
     host, _, port = address.rpartition(":")
     host = host.strip("[]") or "127.0.0.1"
     if not (port.isdecimal() and len(port) < 6 and int(port) < 1 << 16):
@@ -69,9 +73,9 @@ def listen(collector: Collector, address: str, is_ready: Callable[[], bool] = la
     metrics = make_wsgi_app(_registry(_OneAtATime(collector)))
 
     def application(environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
-        if environ["PATH_INFO"] != "/ready":
+        if not (probe := probes.get(environ["PATH_INFO"])):
             return metrics(environ, respond)  # type: ignore[no-any-return]
-        respond("200 OK" if is_ready() else "503 Service Unavailable", [])
+        respond("200 OK" if probe() else "503 Service Unavailable", [])
         return []
 
     try:

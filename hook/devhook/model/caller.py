@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from devhook.errors import REQUEST
+from devhook.model.allocation import Allocation
 from devhook.model.checks import Finding
 
 # Why a host is read: for a start, to judge a running process, to know every device's names, to judge
@@ -50,6 +51,8 @@ class Caller(NamedTuple):
     families: tuple[str, ...] = ()
     # A pod's namespace, "" if that is not certain, and None outside Kubernetes.
     namespace: str | None = None
+    # Empty where no agent has told it.
+    allocation: Allocation = Allocation()
     # How the container comes by a device that its spec lists.
     origin: str = BY_OPTION
     # The names of other tools' OCI hooks: those whose work is done when devhook's starts, and the rest.

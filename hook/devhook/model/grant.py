@@ -38,7 +38,7 @@ class Terms(NamedTuple):
     hides: bool = False
     # The nodes that another tool gives get their owner after the start, as a KubeVirt guest's do.
     owners_change: bool = False
-    # Another family's request depends on this one's devices.
+    # Another family's request, or a pod's allocation, depends on this one's devices.
     needed: bool = False
     # The names of the devices that the host has had. A request may exclude one that has gone.
     remembered: frozenset[str] = frozenset()

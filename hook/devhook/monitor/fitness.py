@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from devhook.checks.links import has_expected_rate
 from devhook.errors import REFUSE, Problem
-from devhook.families import all_checks, family_named
+from devhook.families import family_named
 from devhook.model.checks import EXPECT, HOST, LINK_DEGRADED, UNREADABLE
 from devhook.model.device import Device
 from devhook.model.grant import Observation
@@ -26,7 +26,6 @@ def examine(
     allocated: Callable[[Observation], Collection[Device]] = lambda seen: (),
 ) -> Health:
     """For one job, looks only at the devices that it is known to have of each family."""
-    draining = {check.id for check in all_checks() if check.drains}
     faults, beyond_doubt = list[Problem](), set[str]()
     doubts, is_all_in_doubt = list(survey.failures), bool(survey.failures)
     for seen in survey.families:
@@ -42,9 +41,9 @@ def examine(
             if problem.check == LINK_DEGRADED.id:
                 drains = with_expect or (is_proven and problem in of_devices)
             elif problem.subject == HOST:
-                drains = with_expect and problem.check in (*draining, EXPECT.id)
+                drains = with_expect and (problem.drains or problem.check == EXPECT.id)
             else:
-                drains = problem.check in draining
+                drains = problem.drains
             faults += [problem] * drains
         unread = [problem for problem in found if problem.check == UNREADABLE.id]
         doubts += unread

@@ -67,6 +67,11 @@ def is_vm_runtime(state: State) -> bool:
     return is_thread or any(name in os.path.basename(callers_argv()[0]) for name in VM_RUNTIMES)
 
 
+def is_for_guests(runtime: str) -> bool:
+    """Says whether a runtime's or a handler's name is that of one whose containers have their own kernel."""
+    return any(name in runtime for name in (*VM_RUNTIMES, "gvisor"))
+
+
 def is_restoring() -> bool:
     return RuntimeCall(callers_argv()[1:]).command == "restore"
 

@@ -1,18 +1,19 @@
 """A plan as edits to an OCI spec, for the runtime wrapper, CDI and the agent alike."""
 
 import sys
+from collections.abc import Sequence
 
 from devhook.families import node_prefixes
 from devhook.linux.child import SYSTEM_DIRECTORIES, own_command
 from devhook.model import Json
 from devhook.model.device import Node
-from devhook.oci.caller import VM_RUNTIMES
+from devhook.oci.caller import is_for_guests
 from devhook.oci.config import Config, probe_place
 from devhook.policy import Policy
 from devhook.request import Request
 
 HOOK_TIMEOUT = 60
-_IF_INSTALLED = ["/bin/sh", "-c", '[ ! -e "$1" ] || exec "$@"', "devhook"]
+SHELL = "/bin/sh"
 
 
 def device_entry(node: Node) -> Json:
@@ -27,13 +28,13 @@ def hook_entry(*arguments: str) -> Json:
     return _hook([*own_command(), "prestart", *arguments])
 
 
-def agents_hook(command: list[str]) -> Json:
+def agents_hook(guard: str) -> Json:
     """A container may start after the agent was removed from its node, and is then simply not checked."""
-    return _hook([*_IF_INSTALLED, *command, "prestart"])
+    return _hook([SHELL, "-c", '[ ! -e "$1" ] || . "$1"', "devhook", guard, "prestart"])
 
 
-def is_agents_hook(hook: Json) -> bool:
-    return (hook.get("args") or [])[: len(_IF_INSTALLED)] == _IF_INSTALLED
+def is_agents_hook(arguments: Sequence[str]) -> bool:
+    return (*arguments[:2], *arguments[3:4]) == (SHELL, "-c", "devhook")
 
 
 def relay_entries(config: Config, request: Request, policy: Policy, runtime: str) -> list[Json]:
@@ -42,7 +43,7 @@ def relay_entries(config: Config, request: Request, policy: Policy, runtime: str
         return []
     from devhook.probe import GLIBC, IN_DEV, IN_PROC, LOADER, as_it_is
 
-    is_guest = config.is_for_vm or any(name in runtime for name in (*VM_RUNTIMES, "gvisor"))
+    is_guest = config.is_for_vm or is_for_guests(runtime)
     has_proc = any(path == "/proc" for path, *_ in config.mounts)
     if config.probe_place or is_guest or not (has_proc and getattr(sys, "frozen", False)):
         return []

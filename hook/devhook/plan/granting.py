@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator, Sequence
 
 from devhook.families.interface import Family
-from devhook.model.caller import BY_VARIABLE, BY_VOLUME, LATER, NOBODY
+from devhook.model.caller import BY_ALLOCATION, BY_VARIABLE, BY_VOLUME, LATER, NOBODY
 from devhook.model.checks import (
     DEGRADED,
     DEVICE_NODE,
@@ -17,7 +17,7 @@ from devhook.model.checks import (
     Finding,
 )
 from devhook.model.device import Device, Node
-from devhook.model.grant import Audit, Choice, Edits, Grant, Peers, Scan, Terms
+from devhook.model.grant import ACCELERATOR, Audit, Choice, Edits, Grant, Peers, Scan, Terms
 from devhook.model.spec import Given
 
 
@@ -122,6 +122,9 @@ def _audits(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: Pee
                 *_needs(family, device, scan, terms),
                 required=True,
             )
+    for device in _promised(family, terms, scan):
+        if device not in choice.named and device.nodes[0].path not in given.paths:
+            yield Audit(device, BY_ALLOCATION, device.nodes[:1], (), required=True)
     if not (stance.verifies or terms.holding):
         return
     # A default lets off no device that the container was given in another way.
@@ -134,6 +137,17 @@ def _audits(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: Pee
         if device in scope or (terms.holding and is_given):
             origin = _origin(device, terms, scan, device in scope and terms.takes_any)
             yield _audit_if_held(family, device, origin, terms, scan, peers)
+
+
+def _promised(family: Family, terms: Terms, scan: Scan) -> Iterator[Device]:
+    """An adapter's address can stand for its netdev alone, and a key that several have for any of them."""
+    is_declined = any(name in terms.env for name in family.variables) and all(
+        s.none for s in terms.selections
+    )
+    for key in terms.caller.allocation.promised if family.role == ACCELERATOR and not is_declined else ():
+        meant = [device for device in scan.devices if key in device.keys]
+        if len(meant) == 1 and meant[0].nodes and not (meant[0].unavailable or meant[0].by_name_only):
+            yield meant[0]
 
 
 def _origin(device: Device, terms: Terms, scan: Scan, is_asked_for: bool) -> str:

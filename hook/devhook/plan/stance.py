@@ -69,6 +69,7 @@ def _terms(family: Family, request: Request, policy: Policy, target: Target) -> 
         holding,
         hides=family.role == ADAPTER and hides_adapters(policy, target),
         owners_change=family.role == GUEST_DEVICE and caller.in_pod,
+        needed=family.role == ACCELERATOR and bool(caller.allocation.promised),
     )
 
 

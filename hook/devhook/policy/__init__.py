@@ -5,13 +5,12 @@ import sys
 from contextlib import suppress
 
 from devhook.errors import IGNORE, REFUSE, WARN, BadInput, explain
-from devhook.families import FAMILIES, all_checks, variables
+from devhook.families import FAMILIES, all_checks, key_of, variables
 from devhook.families.interface import Setting
 from devhook.formats.documents import conform, parse_toml, read_json
 from devhook.formats.schema import COUNT, FLAG, TEXT, array, fits, one_of, published, record
 from devhook.linux.files import exists, list_directory, read_document
 from devhook.model import Json
-from devhook.model.selection import device_key
 from devhook.policy.migration import MOVED_LEVELS, moved_levels
 
 POLICY_PATH = "/etc/devhook/policy.toml"
@@ -109,11 +108,16 @@ def usable_policy() -> Policy:
     return policy
 
 
-def _merged(policies: list[Policy]) -> Policy:
+def layered(layers: list[Json]) -> Json:
+    """Each replaces the values that it sets, and leaves a table's other keys."""
     merged: Json = {}
-    for policy in policies:
-        for key, value in policy.settings.items():
-            merged[key] = {**merged.get(key, {}), **value} if isinstance(value, dict) else value
+    for key, value in (pair for settings in layers for pair in settings.items()):
+        merged[key] = {**merged.get(key, {}), **value} if isinstance(value, dict) else value
+    return merged
+
+
+def _merged(policies: list[Policy]) -> Policy:
+    merged = layered([policy.settings for policy in policies])
     merged.pop("hosts", None)
     whole = Policy(merged, f"the policy under {os.path.dirname(POLICY_PATH)}" if policies else POLICY_PATH)
     whole.origins = {key: name for policy in policies for key, name in policy.origins.items()}
@@ -143,9 +147,12 @@ def _sound_part(settings: object) -> Json:
 
 def policy_files() -> list[str]:
     """The cluster's policy counts only where the host has none, and so can never loosen the host's."""
-    own = hosts_policy_files()
-    clusters = f"{os.path.dirname(sys.executable)}/{CLUSTER_POLICY}"
-    return [clusters] if not own and getattr(sys, "frozen", False) and exists(clusters) else own
+    return hosts_policy_files() or cluster_policy_files()
+
+
+def cluster_policy_files() -> list[str]:
+    path = f"{os.path.dirname(sys.executable)}/{CLUSTER_POLICY}"
+    return [path] if getattr(sys, "frozen", False) and exists(path) else []
 
 
 def hosts_policy_files() -> list[str]:
@@ -224,10 +231,7 @@ def policy_schema() -> Json:
 
 def _denied_key(selector: str, name: str) -> str:
     """An entry that could never match would deny nothing, silently, so it is an error."""
-    word = selector.strip()
-    for family in FAMILIES:
-        word = family.spell(word)
-    key = str(device_key(word))
+    key = str(key_of(selector.strip()))
     counted = len(key) < 12 and key.replace("-", "").replace(":", "").isdigit()
     if counted or key.lower() in ("", "all", "none", "void", "auto") or any(mark in key for mark in ", ^*"):
         raise BadInput(f"{name}: deny: {selector!r} is not one device's BDF, name or UUID")

@@ -12,7 +12,7 @@ from devhook.linux.files import list_directory, read_attribute, write_atomically
 from devhook.model.checks import SET_UP, Finding
 from devhook.records import stores
 
-_KIND, _BANS = "agents", "hook-bans"
+_KIND, _BANS = stores.AGENTS, "hook-bans"
 BANS_DIRECTORY = f"{stores.ROOT_STORE}/{_BANS}"
 
 

@@ -10,8 +10,9 @@ from devhook.linux.files import write_atomically
 from devhook.model import Json
 from devhook.records import stores
 from devhook.records.messages import now
-from devhook.records.reading import MAX_FILES, read_records, visible_users
+from devhook.records.reading import read_records, visible_users
 from devhook.records.schemas import IDLE, MESSAGE, TALLY
+from devhook.records.stores import MAX_FILES
 
 # A start leaves a record for its variables, and one for its CDI devices.
 _OF_ONE_START = 8

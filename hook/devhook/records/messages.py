@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from devhook.errors import Problem
-from devhook.linux.files import read_attribute, write_atomically
+from devhook.linux.files import exists, read_attribute, write_atomically
 from devhook.records import stores
 
 REFUSALS, WARNINGS = "refusals", "warnings"
@@ -26,6 +26,8 @@ LABELS = (
 )
 # Of each kind, for each user.
 KEPT = 256
+# Beside an agent, more are kept for as long as it may yet make Events of them.
+EVENT_SECONDS = 3600
 
 
 def record_refusal(context: Mapping[str, str], message: str, findings: Sequence[Problem]) -> None:
@@ -69,10 +71,19 @@ def _record(kind: str, context: Mapping[str, str], message: str, findings: Seque
     }
     directory = stores.own_directory(kind)
     # The container's id is its author's text, and so no part of a file's name.
-    write_atomically(f"{directory}/{time.time_ns():020}-{os.getpid()}.json", json.dumps(record), 0o600)
-    for name in sorted(name for name in os.listdir(directory) if name.endswith(".json"))[:-KEPT]:
-        with suppress(FileNotFoundError):
-            os.unlink(f"{directory}/{name}")
+    write_atomically(f"{directory}/{name_at(time.time_ns())}-{os.getpid()}.json", json.dumps(record), 0o600)
+    names = sorted(name for name in os.listdir(directory) if name.endswith(".json"))
+    has_agent = len(names) > KEPT and exists(f"{os.path.dirname(directory)}/{stores.AGENTS}")
+    oldest = name_at(time.time_ns() - EVENT_SECONDS * 10**9)
+    for number, name in enumerate(names[:-KEPT]):
+        if name < oldest or not has_agent or len(names) - number > stores.MAX_FILES:
+            with suppress(FileNotFoundError):
+                os.unlink(f"{directory}/{name}")
+
+
+def name_at(nanoseconds: int) -> str:
+    """How the names start of the records that are written then."""
+    return f"{nanoseconds:020}"
 
 
 def _count(outcome: str, findings: Sequence[Problem]) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -12,10 +12,10 @@ from devhook.linux import process
 from devhook.linux.files import list_directory
 from devhook.model import Json
 from devhook.records import stores
+from devhook.records.stores import MAX_FILES
 
 # What root will read of one user's records of one kind.
 MAX_BYTES = 4 << 20
-MAX_FILES = 8192
 # Only root can make a device node, so the worst that a name can become after its listing is a link or a pipe.
 _CAREFULLY = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
@@ -46,7 +46,12 @@ def _owner(path: str) -> int | None:
 
 
 def read_records(
-    uid: int, kind: str, schema: Json, having: bytes = b"", last: int = MAX_FILES
+    uid: int,
+    kind: str,
+    schema: Json,
+    having: bytes = b"",
+    last: int = MAX_FILES,
+    is_wanted: Callable[[str], bool] = bool,
 ) -> Iterator[Stored]:
     """Yields each well-formed record that this user wrote, of the `last` in a store, that has those bytes."""
     is_own = uid == process.real_uid()
@@ -54,9 +59,8 @@ def read_records(
     for store in stores.stores_of(uid):
         with suppress(OSError), _directory(store, kind, owner) as directory, os.scandir(directory) as entries:
             files = (entry for entry in entries if entry.is_file(follow_symlinks=False))
-            for name in sorted(file.name for file in files if file.name.endswith(".json"))[:MAX_FILES][
-                -last:
-            ]:
+            names = sorted(file.name for file in files if file.name.endswith(".json"))
+            for name in filter(is_wanted, names[:MAX_FILES][-last:]):
                 try:
                     data, inode = _read(name, directory, owner, min(budget, MAX_BYTES))
                     budget -= len(data)

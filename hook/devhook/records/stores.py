@@ -9,6 +9,10 @@ from devhook.linux.temporaries import sweep
 
 FORMAT = 1
 ROOT_STORE = "/run/devhook"
+# There in root's store once an agent has connected.
+AGENTS = "agents"
+# What root will read of one user's records of one kind.
+MAX_FILES = 8192
 SHARED_STORE = "/run/devhook-users"
 # What comes before and after a user's uid. The packages and `install` make the first, and the last is for
 # batch jobs, which have no login session.

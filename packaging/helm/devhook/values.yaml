@@ -9,6 +9,26 @@ imagePullSecrets: []
 # The keys of policy.toml. A node that has a policy of its own under /etc/devhook uses that instead.
 # With `enforce: false`, devhook only reports what it would refuse.
 policy: {}
+# More policy for the nodes that have certain labels. Pools apply over `policy`, in the order of their names.
+#   h100:
+#     nodeSelector: {pool: h100}
+#     policy: {expect: {nvidia: 8}}
+pools: {}
+
+# Gives a node with a dead device the taint devhook.io/device-fault:NoSchedule, until it is mended.
+taint:
+  enabled: false
+  # How many nodes may have it at once. It is never more than half of those that have an agent, or else one.
+  maxNodes: 3
+
+# A Grafana dashboard, and where the cluster has the Prometheus Operator, a PodMonitor and alert rules.
+monitoring:
+  enabled: true
+  interval: 30s
+  # Those by which your Prometheus selects them, such as `release: kube-prometheus-stack`.
+  labels: {}
+  dashboardLabels:
+    grafana_dashboard: "1"
 
 # Where each node keeps its copy of devhook. It must be writable, and not mounted noexec.
 hostDirectory: /var/lib/devhook
@@ -30,6 +50,12 @@ resources:
   requests:
     cpu: 10m
     memory: 128Mi
+# An agent that hangs is restarted.
+livenessProbe:
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 3
+  terminationGracePeriodSeconds: 2
 # How many nodes upgrade at a time. Each runs the new agent before it stops the old one.
 maxSurge: 10%
 podAnnotations:

@@ -26,6 +26,8 @@ def examine(host: Host, seen: Observation, peers: Peers) -> Iterator[Finding]:
         remedy = WAKE_THE_DRIVER if facts.has_nvml else "set nvidia.driver_root"
         yield check.finding(NVIDIA.every_device, f"cannot tell whether it answers: {error}", remedy)
     gpus = [d for d in seen.held if d.kind == "gpu" and d.facts and not d.by_name_only]
+    if gpus and facts.mismatch:
+        yield facts.mismatch
     if gpus and not has_peer_memory(host) and any(device.bdf for device in peers.devices.get(ADAPTER, ())):
         yield GPUDIRECT.finding(HOST, *NO_PEER_MEMORY)
     if mode == "inject" or (mode != "off" and seen.scan.devices):

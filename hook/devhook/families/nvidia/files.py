@@ -87,13 +87,32 @@ def _lacking_libraries(
     driver: Driver, options: Options, wanted: list[str], libraries: dict[str, HostFile]
 ) -> Iterator[Finding]:
     for capability in wanted:
-        if (main := next(iter(LIBRARIES[capability]))) not in libraries:
-            others = driver.other_versions(main)
-            found = f"is version {', '.join(others)}" if others else "is not installed on the host"
-            text = f"{main} {found}, and the loaded driver is {driver.version or 'of no known version'}"
-            text += "".join(f"; {cannot_read(error)}" for error in driver.errors[:3])
-            remedy = "install that driver's libraries, reboot after an upgrade, or set nvidia.driver_root"
-            yield _lack(options, capability, text, remedy)
+        if _main_library(capability) not in libraries:
+            yield _lacking_library(driver, options, capability)
+
+
+def _main_library(capability: str) -> str:
+    return next(iter(LIBRARIES[capability]))
+
+
+def _lacking_library(driver: Driver, options: Options, capability: str) -> Finding:
+    others = driver.other_versions(main := _main_library(capability))
+    found = f"is version {', '.join(others)}" if others else "is not installed on the host"
+    text = f"{main} {found}, and the loaded driver is {driver.version or 'of no known version'}"
+    text += "".join(f"; {cannot_read(error)}" for error in driver.errors[:3])
+    remedy = "install that driver's libraries, reboot after an upgrade, or set nvidia.driver_root"
+    finding = _lack(options, capability, text, remedy)
+    # Libraries that are not found at all may be where only another tool looks.
+    is_mismatch = bool(others and driver.version) and finding.check.effect == PARTIAL and not driver.errors
+    return finding._replace(check=finding.check._replace(drains=is_mismatch))
+
+
+def read_mismatch(driver: Driver, options: Options) -> Finding | None:
+    """Whichever tool brings the host's libcuda, that works only with the module of its own version."""
+    if driver.library(_main_library("compute")):
+        return None
+    finding = _lacking_library(driver, options, "compute")
+    return finding if finding.check.drains else None
 
 
 def _lack(options: Options, capability: str, text: str, remedy: str) -> Finding:

@@ -3,10 +3,11 @@
 import operator
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from devhook.errors import shorten
-from devhook.families.nvidia import CUDA_VERSION
+from devhook.families.nvidia import CUDA_VERSION, LIBCUDA
 from devhook.families.nvidia.compat import Compat, is_for_consumers, read_compat, with_compat
 from devhook.families.nvidia.gpus import gpus_of
 from devhook.families.nvidia.scan import host_of
@@ -18,7 +19,7 @@ from devhook.families.nvidia.versions import (
     parse_version,
     written,
 )
-from devhook.linux.image import Image
+from devhook.linux.image import Image, TooMuchWork
 from devhook.linux.loader import Loader
 from devhook.model.checks import REMARK, Finding
 from devhook.model.grant import Edits, Observation, Terms
@@ -94,7 +95,22 @@ def fit_image(image: "Image | None", seen: Observation) -> Edits:
     compat = read_compat(Loader(image), seen) if image else None
     is_judged = compat is not None or seen.terms.spec.image_is_complete
     files = with_compat(seen.grant.edits.files, compat or Compat())
-    return Edits(files=files, findings=tuple(_cuda_version(seen, compat)) if is_judged else ())
+    findings = (*_mismatch(image, seen, compat), *_cuda_version(seen, compat)) if is_judged else ()
+    return Edits(files=files, findings=findings)
+
+
+def _mismatch(image: "Image | None", seen: Observation, compat: Compat | None) -> Iterator[Finding]:
+    """The container may have a libcuda from elsewhere. One with every device may be there to mend this."""
+    facts = host_of(seen.scan)
+    audits = [audit for audit in seen.grant.audits if audit.device in seen.held]
+    is_passive = seen.terms.spec.has_every_device and not any(audit.required for audit in audits)
+    if not facts.mismatch or is_passive or not gpus_of(seen.held) or (compat and compat.files):
+        return
+    with suppress(TooMuchWork):
+        found = Loader(image).find(LIBCUDA) if image else None
+        if image and found and image.real_name(found.path).endswith(f".so.{facts.driver_version}"):
+            return
+    yield facts.mismatch._replace(origin=audits[0].origin if audits else "")
 
 
 def _cuda_version(seen: Observation, found: Compat | None) -> Iterator[Finding]:

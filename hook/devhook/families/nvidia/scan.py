@@ -8,6 +8,7 @@ from devhook.errors import NODE, BadInput
 from devhook.families.catalog import wants_idle
 from devhook.families.nvidia import MOFED, NVML_VERDICT, VARIABLE, support
 from devhook.families.nvidia.driver import driver_version, find_driver
+from devhook.families.nvidia.files import read_mismatch
 from devhook.families.nvidia.gpus import Gpu, as_devices, identified, read_gpus, read_idle
 from devhook.families.nvidia.nodes import Nodes
 from devhook.families.nvidia.request import accepted, read_options
@@ -36,6 +37,8 @@ class GpuHost(NamedTuple):
     support: Edits = Edits()
     switches: Edits = Edits()
     drm: Mapping[str, Edits] = {}
+    # Where devhook gives no libraries: that the host's are not the loaded module's.
+    mismatch: Finding | None = None
 
 
 def host_of(scan: Scan) -> GpuHost:
@@ -61,7 +64,7 @@ def read(host: Host, terms: Terms) -> Scan:
     devices = as_devices(gpus)
     is_ours = bool(gpus) and stance.giver != NOBODY and terms.purpose != NAMES
     has_support = is_ours and stance.giver != LATER and bool(stance.asker or terms.holding)
-    extras = _read_support(nodes, terms, limits, gpus) if has_support else (Edits(), Edits(), {})
+    extras = _read_support(nodes, terms, limits, gpus) if has_support else (Edits(), Edits(), {}, None)
     version = ""
     with suppress(OSError):  # Where files depend on it, the error has been noted with those.
         version = driver_version(host) if is_ours else ""
@@ -164,14 +167,18 @@ def _with_nvml(host: Host, terms: Terms, gpus: list[Gpu]) -> tuple[list[Gpu], Js
 
 def _read_support(
     nodes: Nodes, terms: Terms, limits: Limits, gpus: list[Gpu]
-) -> tuple[Edits, Edits, dict[str, Edits]]:
+) -> tuple[Edits, Edits, dict[str, Edits], Finding | None]:
     options = read_options(terms, limits)
     always = _or_unreadable(lambda: support.read_support(nodes, terms, options))
+    mismatch = None
+    if terms.settings["libraries"] and not support.gives_files(terms):
+        with suppress(OSError):
+            mismatch = read_mismatch(find_driver(nodes.host, str(terms.settings["driver_root"])), options)
     if not terms.stance.asker:
-        return always, Edits(), {}
+        return always, Edits(), {}, mismatch
     drawing = gpus if options.capabilities & {"display", "graphics"} else ()
     drm = {gpu.bdf: support.read_drm(nodes.host, gpu, device_label(gpu.name, gpu.bdf)) for gpu in drawing}
-    return always, _or_unreadable(lambda: support.read_switches(nodes, terms)), drm
+    return always, _or_unreadable(lambda: support.read_switches(nodes, terms)), drm, mismatch
 
 
 def _or_unreadable(read: Callable[[], Edits]) -> Edits:

@@ -26,7 +26,7 @@ NVSWITCHES = "/proc/driver/nvidia-nvswitch/devices"
 
 def read_support(nodes: Nodes, terms: Terms, options: Options) -> Edits:
     """Returns what any request for GPUs gets, even `none`."""
-    stance, mode = terms.stance, terms.settings["mode"]
+    stance = terms.stance
     found = [(NVIDIA.every_device, node) for node in _control_nodes(nodes, options, stance.gives)]
     if stance.asker:
         found += [(IMEX_VARIABLE, node) for node in _imex_nodes(nodes.host, options)]
@@ -37,9 +37,15 @@ def read_support(nodes: Nodes, terms: Terms, options: Options) -> Edits:
     for role in options.mig_roles:
         found.append((f"NVIDIA_MIG_{role.upper()}_DEVICES", nodes.capability(f"mig/{role}")))
     edits = Edits(tuple(found), findings=options.findings)
-    if terms.settings["libraries"] and mode != "verify" and not (mode == "auto" and stance.beside_tool):
+    if gives_files(terms):
         edits += read_files(find_driver(nodes.host, str(terms.settings["driver_root"])), options)
     return edits + _video_nodes(nodes, terms, options)
+
+
+def gives_files(terms: Terms) -> bool:
+    stance, mode = terms.stance, terms.settings["mode"]
+    is_left = mode == "verify" or (mode == "auto" and stance.beside_tool)
+    return stance.gives and bool(terms.settings["libraries"]) and not is_left
 
 
 def _jobs_own_nodes(host: Host, options: Options) -> list[Node]:

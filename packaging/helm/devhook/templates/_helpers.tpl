@@ -19,3 +19,23 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
+
+{{/* The chart's own pods go where its taint is, or nothing would take it off. */}}
+{{- define "devhook.tolerations" -}}
+{{ append (. | default list) (dict "key" "devhook.io/device-fault" "operator" "Exists") | toJson }}
+{{- end }}
+
+{{/* The cap on tainted nodes, or nothing if agents may not taint. Once it is turned off, it is 0 while a node has it. */}}
+{{- define "devhook.taintCap" -}}
+{{- if .Values.taint.enabled -}}
+{{ int .Values.taint.maxNodes }}
+{{- else if (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-tainted" (include "devhook.name" .))).data -}}
+0
+{{- end }}
+{{- end }}
+
+{{- define "devhook.monitoring" -}}
+name: {{ include "devhook.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels: {{ merge dict .Values.monitoring.labels (include "devhook.labels" . | fromYaml) | toJson }}
+{{- end }}

@@ -21,7 +21,7 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       affinity: {{ toJson .Values.affinity }}
-      tolerations: {{ toJson .Values.tolerations }}
+      tolerations: {{ include "devhook.tolerations" .Values.tolerations }}
       enableServiceLinks: false
       serviceAccountName: {{ include "devhook.name" . }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
@@ -40,6 +40,10 @@ spec:
             - --listen=[$(POD_IP)]:{{ .Values.metricsPort }}
             - {{ printf "--copy-to=%s" .Values.hostDirectory | quote }}
             - {{ printf "--cluster-policy=%s" (toJson (.Values.policy | default dict)) | replace "$" "$$" | quote }}
+            - {{ printf "--pools=%s" (toJson (.Values.pools | default dict)) | replace "$" "$$" | quote }}
+            {{- with include "devhook.taintCap" . }}
+            - --taint={{ . }}
+            {{- end }}
             - --daemon-set={{ .Release.Namespace }}/{{ include "devhook.name" . }}
           env:
             - name: NODE_NAME
@@ -52,6 +56,14 @@ spec:
           ports:
             - name: metrics
               containerPort: {{ .Values.metricsPort }}
+          # The first start copies the build to the host.
+          startupProbe:
+            httpGet: {path: /alive, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 300
+          {{- with .Values.livenessProbe }}
+          livenessProbe: {{ merge (dict "httpGet" (dict "path" "/alive" "port" "metrics")) . | toJson }}
+          {{- end }}
           readinessProbe:
             httpGet: {path: /ready, port: metrics}
             periodSeconds: 3

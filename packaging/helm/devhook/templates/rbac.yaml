@@ -1,4 +1,5 @@
 {{- $name := include "devhook.name" . }}
+{{- $mayTaint := include "devhook.taintCap" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -18,6 +19,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [get, patch]
+  {{- if $mayTaint }}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -26,11 +32,17 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "devhook.labels" . | nindent 4 }}
 rules:
-  # To tell an uninstall from a restart.
+  # To tell an uninstall from a restart, and to count the agents.
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [{{ $name }}]
     verbs: [get]
+  {{- if $mayTaint }}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ $name }}-tainted]
+    verbs: [get, patch]
+  {{- end }}
   {{- if .Values.openshift }}
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]

@@ -43,7 +43,7 @@ spec:
     spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.uninstallJob.nodeSelector }}
-      tolerations: {{ toJson .Values.uninstallJob.tolerations }}
+      tolerations: {{ include "devhook.tolerations" .Values.uninstallJob.tolerations }}
       enableServiceLinks: false
       serviceAccountName: {{ $name }}
       restartPolicy: Never

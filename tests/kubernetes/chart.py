@@ -1,17 +1,28 @@
 """The shipped Helm chart, as a release in the test cluster."""
 
 import json
+import re
 
 from tests.support.waiting import eventually
 
 from .images import AGENT
 
 NAMESPACE, HOST_DIRECTORY = "devhook", "/var/lib/devhook"
+AGENTS = "app.kubernetes.io/component=agent"
 # The node's one spare CPU must stay free for a pod that is pinned to it.
 VALUES = {
     "image": {"repository": AGENT, "tag": "1", "pullPolicy": "Never"},
     "resources": {"requests": {"cpu": 0}},
 }
+# No test machine need allow the gigabyte that the memlock check wants.
+ENFORCING = {
+    "allow_namespaces": ["team-*"],
+    "kubernetes": {"hide_sysfs": True, "tune": True},
+    "checks": {"memlock": "ignore"},
+}
+REPORTING = ENFORCING | {"enforce": False}
+# With this, only its own spec has the hook run for a container.
+PLAIN = {"checks": ENFORCING["checks"]}
 # A traceback would count as a crash of devhook's.
 FETCH = """
 import contextlib, sys, urllib.request
@@ -28,9 +39,9 @@ class Chart:
     def helm(self, *arguments, **options):
         return self.node.tool("helm", "-n", NAMESPACE, *arguments, **options)
 
-    def apply(self, policy, tag="1"):
+    def apply(self, policy, tag="1", **more):
         """Installs or upgrades it, unless it has these values already."""
-        values = VALUES | {"policy": policy, "image": VALUES["image"] | {"tag": tag}}
+        values = VALUES | {"policy": policy, "image": VALUES["image"] | {"tag": tag}} | more
         if values != self.values:
             file = self.node.write("/tmp/values.json", json.dumps(values))
             self.values = values
@@ -44,7 +55,8 @@ class Chart:
             self.values = None
 
     def agents(self):
-        return self.cluster.get("pods", "-n", NAMESPACE, "-l", "app.kubernetes.io/component=agent")["items"]
+        found = self.cluster.get("pods", "-n", NAMESPACE, "-l", AGENTS)
+        return found.get("items", [])
 
     def is_ready(self):
         return self.agents()[0]["status"]["containerStatuses"][0]["ready"]
@@ -55,10 +67,21 @@ class Chart:
             "-n", NAMESPACE, "exec", "daemonset/devhook", "--", "devhook", *arguments, **options
         )
 
-    def fetch(self, path):
-        """From the agent's server. Nothing, unless it answers 200."""
-        url = f"http://{self.agents()[0]['status']['podIP']}:9479{path}"
-        return self.node.run(self.node.python, "-c", FETCH, url).stdout
+    def holders(self):
+        containers = json.loads(self.devhook("ps", "--json").stdout)["containers"]
+        return {each["pod"]: [device["name"] for device in each["devices"]] for each in containers}
+
+    def signal(self, name):
+        agent = self.agents()[0]["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
+        self.node.tool("ctr", "-n", "k8s.io", "task", "kill", "-s", name, agent)
+
+    def fetch(self, path, server=None):
+        """By default from the agent's server. Nothing, unless it answers 200."""
+        server = server or f"{self.agents()[0]['status']['podIP']}:9479"
+        return self.node.run(self.node.python, "-c", FETCH, f"http://{server}{path}").stdout
+
+    def gauge(self, name):
+        return float(re.search(rf"(?m)^devhook_{name} (.*)", self.fetch("/metrics"))[1])
 
     def log(self):
-        return self.cluster.kubectl("-n", NAMESPACE, "logs", "daemonset/devhook", check=False).stdout
+        return self.cluster.kubectl("-n", NAMESPACE, "logs", "-l", AGENTS, "--tail=50", check=False).stdout

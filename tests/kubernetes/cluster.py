@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import contextmanager
 
 from devhook.samples import gpu_node
 from tests.support.driver import install_libraries, nvml_reports
@@ -16,7 +17,17 @@ from .node import ADDRESS, API_ADDRESS, KUBECONFIG, NAME, SERVICES, Node
 PKI = "/srv/work/pki"
 # The first adapter with all that it needs, and the second without rdma_cm.
 WHOLE, PARTIAL = "example.com/whole", "example.com/partial"
-RESOURCES = {WHOLE: plugin_nodes(0), PARTIAL: plugin_nodes(1)[:1]}
+# Any GPU, by its variable alone, which only the runtime of that class acts on.
+GPU, GPU_CLASS = "example.com/gpu", "gpus"
+RESOURCES = {
+    WHOLE: plugin_nodes(0),
+    PARTIAL: plugin_nodes(1)[:1],
+    GPU: ["NVIDIA_VISIBLE_DEVICES", *(gpu["uuid"] for gpu in gpu_node().nvml)],
+}
+GPU_RUNTIME = """#!/bin/sh
+case " $* " in *" create "*) {python} -B {repo}/tests/standins/gpu_runtime.py "$@" || exit ;; esac
+exec runc "$@"
+"""
 # containerd starts with a low soft limit, for kubernetes.tune to lift.
 MEMLOCK_KIB = 64, 4096
 API_SERVER = f"""
@@ -25,7 +36,14 @@ kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir={PKI} --secure-po
 --token-auth-file={PKI}/tokens --authorization-mode=RBAC --allow-privileged
 --service-account-key-file={PKI}/accounts.key --service-account-signing-key-file={PKI}/accounts.key
 --service-account-issuer=https://cluster.invalid --disable-admission-plugins=TaintNodesByCondition
+--enable-admission-plugins=EventRateLimit --admission-control-config-file={PKI}/admission.json
 """
+# Beyond this, it answers an Event with 429.
+EVENT_LIMIT = {
+    "apiVersion": "eventratelimit.admission.k8s.io/v1alpha1",
+    "kind": "Configuration",
+    "limits": [{"type": "SourceAndObject", "qps": 10, "burst": 200}],
+}
 CONTROLLER_MANAGER = f"""
 kube-controller-manager --kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0
 --controllers=daemonset,job,garbagecollector,serviceaccount,root-ca-cert-publisher
@@ -44,6 +62,13 @@ imports = ["/etc/containerd/conf.d/*.toml"]
   restrict_oom_score_adj = true
   disable_apparmor = true
   disable_hugetlb_controller = true
+  enable_cdi = true
+  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+    runtime_type = "io.containerd.runc.v2"
+  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{GPU_CLASS}]
+    runtime_type = "io.containerd.runc.v2"
+    [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.{GPU_CLASS}.options]
+      BinaryName = "/srv/work/gpu-runtime"
   [plugins."io.containerd.grpc.v1.cri".cni]
     bin_dir = "/usr/lib/cni"
 """
@@ -80,6 +105,10 @@ KUBELET = {
 }
 
 
+def manifest(version, kind, name, labels=None, **fields):
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}, **fields}
+
+
 class Cluster:
     socket = "/run/containerd/containerd.sock"
 
@@ -91,6 +120,7 @@ class Cluster:
         self.images = build_images(node)
         node.run("sh", "-c", "rm -rf /etc/cni/net.d", check=True)
         node.write("/etc/cni/net.d/pods.conflist", json.dumps(NETWORK))
+        node.write("/srv/work/gpu-runtime", GPU_RUNTIME.format(python=node.python, repo=node.repo), 0o755)
         self.set_up_runtime()
         eventually(
             lambda: node.tool("kubectl", "get", "--raw=/readyz", check=False).returncode == 0, "the API"
@@ -106,6 +136,7 @@ class Cluster:
         for resource, paths in RESOURCES.items():
             node.start(os.path.basename(resource), node.python, "-B", plugin, resource, *paths)
         self.kubectl("create", "namespace", "team-a")
+        self.create(manifest("node.k8s.io/v1", "RuntimeClass", GPU_CLASS, handler=GPU_CLASS))
         eventually(lambda: self._is_ready(self.get("node", NAME)), "a ready node that has the resources")
         eventually(lambda: self.get("serviceaccount", "default", "-n", "team-a"), "the controllers")
 
@@ -123,6 +154,9 @@ class Cluster:
             "users": [{"name": "admin", "user": {"token": token}}],
         }
         node.write(KUBECONFIG, json.dumps(config), 0o600)
+        admission = {"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration"}
+        admission["plugins"] = [{"name": "EventRateLimit", "configuration": EVENT_LIMIT}]
+        node.write(f"{PKI}/admission.json", json.dumps(admission))
         node.start("etcd", "etcd", "--data-dir=/var/lib/etcd")
         node.start("api", *API_SERVER.split())
 
@@ -149,6 +183,9 @@ class Cluster:
     def kubectl(self, *arguments, **options):
         return self.node.tool("kubectl", *arguments, **options)
 
+    def create(self, *manifests):
+        self.kubectl("create", "-f", "-", stdin="\n".join(map(json.dumps, manifests)))
+
     def get(self, *arguments):
         return json.loads(self.kubectl("get", "--ignore-not-found", "-o", "json", *arguments).stdout or "{}")
 
@@ -156,6 +193,16 @@ class Cluster:
         return next(
             (each for each in self.get("node", NAME)["status"]["conditions"] if each["type"] == kind), {}
         )
+
+    @contextmanager
+    def without(self, path):
+        """One of the host's nodes is missing."""
+        node, kept = self.node.path(path), self.node.path("/dev/.kept")
+        node.rename(kept)
+        try:
+            yield
+        finally:
+            kept.rename(node)
 
     def remove_pods(self):
         for namespace in ("default", "team-a"):
@@ -165,7 +212,9 @@ class Cluster:
 class Pod:
     """It has the simulated host's /sys, since a fresh one would be the real machine's."""
 
-    def __init__(self, cluster, resource=None, namespace="default", image=JOB, resources=None, **env):
+    def __init__(
+        self, cluster, resource=None, namespace="default", image=JOB, resources=None, runtime=None, **env
+    ):
         self.cluster, self.namespace, self.name = cluster, namespace, f"job-{os.urandom(3).hex()}"
         resources = dict(resources or {})
         resources["limits"] = resources.get("limits", {}) | ({resource: 1} if resource else {})
@@ -181,9 +230,9 @@ class Pod:
             "containers": [container],
             "volumes": [{"name": "sys", "hostPath": {"path": "/sys"}}],
             "terminationGracePeriodSeconds": 1,
+            "runtimeClassName": runtime,
         }
-        manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name}, "spec": spec}
-        self.kubectl("create", "-f", "-", stdin=json.dumps(manifest))
+        self.kubectl("create", "-f", "-", stdin=json.dumps(manifest("v1", "Pod", self.name, spec=spec)))
 
     def kubectl(self, *arguments, **options):
         return self.cluster.kubectl("-n", self.namespace, *arguments, **options)
@@ -192,6 +241,17 @@ class Pod:
         return self.cluster.get("pod", self.name, "-n", self.namespace)["status"].get(
             "containerStatuses", [{}]
         )[0]
+
+    @property
+    def container(self):
+        return self.status()["containerID"].partition("//")[2]
+
+    def hooks(self):
+        bundle = self.cluster.node.path(
+            f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{self.container}"
+        )
+        stages = json.loads((bundle / "config.json").read_text()).get("hooks") or {}
+        return [hook for hooks in stages.values() for hook in hooks]
 
     def running(self):
         eventually(lambda: "running" in self.status().get("state", {}), f"{self.name} to run")

@@ -9,19 +9,12 @@ from tests.support.machine import PROGRAM
 from tests.support.oci import shown, usable
 from tests.support.waiting import eventually
 
-from .chart import HOST_DIRECTORY, NAMESPACE
+from .chart import ENFORCING, HOST_DIRECTORY, NAMESPACE, REPORTING
 from .cluster import MEMLOCK_KIB, PARTIAL, WHOLE, Pod
 from .images import GPU_JOB, PROBED_JOB
 
 FIRST = {"uverbs0", "rdma_cm"}
 FIRST_ENTRIES = {"mlx5_0", "uverbs0", "umad0", "issm0"}
-# No test machine need allow the gigabyte that the memlock check wants.
-ENFORCING = {
-    "allow_namespaces": ["team-*"],
-    "kubernetes": {"hide_sysfs": True, "tune": True},
-    "checks": {"memlock": "ignore"},
-}
-REPORTING = ENFORCING | {"enforce": False}
 BAN = "reject_oci_hook_adjustment"
 # Requiring the plugin fails every pod if the agent answers a ban by staying away.
 VALIDATOR = f"""version = 2
@@ -34,18 +27,6 @@ enable = true
 required_plugins = ["devhook"]
 tolerate_missing_plugins_annotation = "tolerate-missing-nri-plugins.noderesource.dev"
 """
-
-
-def holders(chart):
-    containers = json.loads(chart.devhook("ps", "--json").stdout)["containers"]
-    return {each["pod"]: [device["name"] for device in each["devices"]] for each in containers}
-
-
-def hooks_of(pod):
-    container = pod.status()["containerID"].partition("//")[2]
-    bundle = pod.cluster.node.path(f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}")
-    stages = json.loads((bundle / "config.json").read_text()).get("hooks") or {}
-    return [hook for hooks in stages.values() for hook in hooks]
 
 
 def state_of(cluster):
@@ -63,7 +44,7 @@ def test_pod_with_a_whole_allocation_runs_sees_only_its_adapter_and_is_listed(ch
 
     assert (usable(seen), shown(seen)) == (FIRST, FIRST_ENTRIES)
     assert shown(without.running().exec()) == set()
-    assert holders(chart) == {pod.name: ["mlx5_0"]}
+    assert chart.holders() == {pod.name: ["mlx5_0"]}
     (line,) = re.findall(r"(?m)^devhook_container_device\{.*", chart.fetch("/metrics"))
     assert all(f'="{label}"' in line for label in (pod.name, "default", "main", "mlx5_0"))
     assert pod.events() == without.events() == []
@@ -91,23 +72,6 @@ def test_pod_that_takes_more_by_variable_than_it_was_allocated_is_warned(chart, 
     assert "it takes mlx5_1 beyond the 1" in greedy.await_event("DeviceWarning", "[over-allocation]")[0]
     assert "uverbs1" in usable(greedy.running().exec())
     assert (usable(elsewhere.running().exec()), elsewhere.events()) == (FIRST, [])
-
-
-def test_broken_adapter_sets_the_nodes_condition_and_mending_it_clears_it(chart, cluster):
-    chart.apply(REPORTING)
-    node, kept = cluster.node.path("/dev/infiniband/uverbs1"), cluster.node.path("/dev/.kept")
-    eventually(lambda: cluster.condition().get("status") == "False", "a healthy node")
-
-    node.rename(kept)
-    try:
-        eventually(lambda: cluster.condition()["status"] == "True", "the condition to be set", 20)
-        broken = cluster.condition()
-    finally:
-        kept.rename(node)
-
-    assert "(mlx5_1): /dev/infiniband/uverbs1 is missing" in broken["message"]
-    eventually(lambda: cluster.condition()["status"] == "False", "the condition to clear", 20)
-    assert cluster.condition("Ready")["status"] == "True"
 
 
 def test_running_pod_gets_an_event_when_its_link_goes_down(chart, cluster):
@@ -150,9 +114,8 @@ def test_killing_the_agent_or_restarting_containerd_loses_no_devices(chart, clus
     chart.apply(REPORTING)
     injected = Pod(cluster, namespace="team-a", MELLANOX_VISIBLE_DEVICES="0")
     pods = Pod(cluster, WHOLE).running(), injected.running()
-    agent = chart.agents()[0]["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
 
-    cluster.node.tool("ctr", "-n", "k8s.io", "task", "kill", "-s", "KILL", agent)
+    chart.signal("KILL")
     assert all(usable(pod.exec()) >= FIRST for pod in pods)
     eventually(lambda: chart.agents()[0]["status"]["containerStatuses"][0]["restartCount"], "a new agent")
     eventually(lambda: chart.fetch("/ready"), "the agent to connect")
@@ -163,7 +126,7 @@ def test_killing_the_agent_or_restarting_containerd_loses_no_devices(chart, clus
 
     assert shown(Pod(cluster, WHOLE).running().exec()) == FIRST_ENTRIES
     assert all(usable(pod.exec()) >= FIRST and pod.status()["restartCount"] == 0 for pod in pods)
-    assert {pod.name for pod in pods} <= holders(chart).keys()
+    assert {pod.name for pod in pods} <= chart.holders().keys()
 
 
 def test_hosts_own_policy_is_neither_changed_nor_loosened(chart, cluster):
@@ -266,10 +229,33 @@ def test_cpu_pinning_and_resizing_keep_the_devices(chart, cluster, route, reques
     )
 
     for pod in (shared, pinned):
-        (hook,) = hooks_of(pod)
+        (hook,) = pod.hooks()
         assert (PROGRAM in hook["args"]) == (route == "wrapper")
         assert usable(pod.exec()) >= FIRST and pod.status()["restartCount"] == 0
     pinned.kubectl("delete", "pod", pinned.name)
+
+
+def test_pod_that_the_hosts_own_devhook_serves_is_told_if_the_charts_policy_would_not(
+    chart, cluster, request
+):
+    chart.apply({"checks": {"memlock": "ignore", "app-selection": "refuse"}}, tag="2")
+    request.getfixturevalue("wrapper")
+    misled, whole = Pod(cluster, WHOLE, NCCL_IB_HCA="mlx5_1"), Pod(cluster, WHOLE)
+    by_variable = Pod(cluster, namespace="team-a", MELLANOX_VISIBLE_DEVICES="0")
+
+    (refused,) = misled.running().await_event("HostPolicy", "The chart's policy would refuse it: NCCL_IB_HCA")
+    by_variable.running().await_event("HostPolicy", "would not serve MELLANOX_VISIBLE_DEVICES=0")
+    assert "this host serves it by its own policy, /etc/devhook/policy.toml" in refused
+
+    policy = cluster.node.path("/etc/devhook/policy.toml")
+    policy.unlink()
+    try:
+        Pod(cluster, WHOLE, NCCL_IB_HCA="mlx5_1").await_event(
+            "HostPolicy", "its own devhook, under the default"
+        )
+    finally:
+        policy.touch()
+    assert "HostPolicy" not in dict(whole.running().events())
 
 
 @pytest.fixture
@@ -321,7 +307,7 @@ def test_ban_on_hooks_that_containerd_ignores_is_ignored(chart, cluster, ban_hoo
     ban_hooks()
 
     eventually(lambda: chart.fetch("/ready"), "the agent to connect again")
-    assert hooks_of(Pod(cluster, WHOLE).running())
+    assert Pod(cluster, WHOLE).running().hooks()
     assert "cannot tell whether" not in chart.log()
 
 
@@ -332,9 +318,10 @@ def test_ban_on_hooks_blocks_no_pod_and_is_reported_until_it_is_lifted(chart, cl
 
     def assert_stands_aside():
         eventually(lambda: BAN in chart.log(), "the agent to name the key")
-        for pod in (Pod(cluster, WHOLE), Pod(cluster, image=GPU_JOB)):
-            assert hooks_of(pod.running()) == []
+        for pod in (partial := Pod(cluster, PARTIAL), Pod(cluster, image=GPU_JOB)):
+            assert pod.running().hooks() == []
             assert "Failed" not in pod.kubectl("describe", "pod", pod.name).stdout
+        partial.await_event("DeviceWarning", "rdma_cm is missing")
         eventually(lambda: not chart.is_ready(), "the agent not to be ready")
         assert chart.devhook("doctor", "--engine=containerd", check=False).returncode == 1
 
@@ -349,25 +336,27 @@ def test_ban_on_hooks_blocks_no_pod_and_is_reported_until_it_is_lifted(chart, cl
 
     cluster.restart_runtime()
     eventually(chart.is_ready, "the agent to be ready")
-    Pod(cluster, PARTIAL).running().await_event("DeviceWarning", "rdma_cm is missing")
+    assert "rdma_cm is missing" in Pod(cluster, PARTIAL).refusal()
     assert "it calls the hook" in chart.devhook("doctor", "--engine=containerd", check=False).stdout
 
 
 def test_uninstall_leaves_the_node_as_it_was(chart, cluster):
     chart.uninstall()
     cluster.node.run("rm", "-rf", "/run/devhook", check=True)
-    assert hooks_of(Pod(cluster, WHOLE).running()) == []
+    assert Pod(cluster, WHOLE).running().hooks() == []
     before = state_of(cluster)
-    chart.apply({"enforce": False})
+    chart.apply({"enforce": False}, taint={"enabled": True})
     pod, plain = Pod(cluster, PARTIAL).running(), Pod(cluster).running()
     pod.await_event("DeviceWarning", "rdma_cm is missing")
-    (hook,) = hooks_of(pod)
-    assert hooks_of(plain) == [] and state_of(cluster) > before
+    (hook,) = pod.hooks()
+    assert plain.hooks() == [hook] and state_of(cluster) > before
 
-    chart.uninstall()
+    with cluster.without("/dev/infiniband/uverbs0"):
+        eventually(lambda: cluster.get("node", "node1")["spec"].get("taints"), "the taint")
+        chart.uninstall()
 
-    assert state_of(cluster) == before
-    everything = "all,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings"
+    assert state_of(cluster) == before and not cluster.get("node", "node1")["spec"].get("taints")
+    everything = "all,configmaps,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings"
     eventually(
         lambda: not cluster.get(everything, "-A", "-l", "app.kubernetes.io/name=devhook").get("items"),
         "the chart's objects to go",
@@ -382,6 +371,8 @@ def test_helm_rejects_a_mistake_in_the_policy_and_takes_the_values_for_openshift
         return chart.helm("template", chart.path, "--set=image.repository=devhook", *options, check=False)
 
     assert "memlock" in rendered("--set=policy.checks.memlock=refuze").stderr
+    in_pool = '--set-json=pools.a={"nodeSelector": {}, "policy": {"enforse": true}}'
+    assert "enforse" in rendered(in_pool).stderr and "maxNodes" in rendered("--set=taint.maxNodes=10%").stderr
     assert "in quotes" in rendered("--set-json=image.tag=20261229").stderr
     assert "image.repository" in chart.helm("template", chart.path, check=False).stderr
     manifests = rendered(

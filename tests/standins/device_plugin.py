@@ -1,6 +1,7 @@
-"""Stands in for an RDMA device plugin: device_plugin.py RESOURCE NODE...
+"""Stands in for a device plugin: device_plugin.py RESOURCE NODE..., or RESOURCE VARIABLE ID...
 
-It offers the kubelet twenty of that resource, each of which is those nodes.
+It offers the kubelet twenty of that resource, each of which is those nodes. Or it offers those ids, and
+gives a container only the variable that names its own.
 """
 
 import sys
@@ -18,24 +19,32 @@ API = define(
         "Offer": {"devices": (1, "Device[]")},
         "Device": {"id": (1, "string"), "health": (2, "string")},
         "Allocation": {"containers": (1, "Container[]")},
-        "Container": {"nodes": (3, "Node[]")},
+        "Container": {"env": (1, "Variable[]"), "nodes": (3, "Node[]")},
+        "Variable": {"key": (1, "string"), "value": (2, "string")},
+        "Request": {"containers": (1, "Choice[]")},
+        "Choice": {"ids": (1, "string[]")},
         "Node": {"inside": (1, "string"), "outside": (2, "string"), "access": (3, "string")},
     }
 )
 
 
-def serve(resource, *paths):
+def serve(resource, *words):
+    by_node = words[0].startswith("/")
+
     def offer(request, context):
-        devices = [{"id": str(number), "health": "Healthy"} for number in range(20)]
+        devices = [{"id": str(each), "health": "Healthy"} for each in (range(20) if by_node else words[1:])]
         yield API.Offer(devices=devices).SerializeToString()
         threading.Event().wait()
 
-    nodes = [{"inside": path, "outside": path, "access": "rw"} for path in paths]
-    allocation = API.Allocation(containers=[{"nodes": nodes}]).SerializeToString()
+    def allocate(request, context):
+        env = [{"key": words[0], "value": ",".join(API.Request.FromString(request).containers[0].ids)}]
+        nodes = [{"inside": path, "outside": path, "access": "rw"} for path in words]
+        return API.Allocation(containers=[{"nodes": nodes} if by_node else {"env": env}]).SerializeToString()
+
     methods = {
         "GetDevicePluginOptions": grpc.unary_unary_rpc_method_handler(lambda request, context: b""),
         "ListAndWatch": grpc.unary_stream_rpc_method_handler(offer),
-        "Allocate": grpc.unary_unary_rpc_method_handler(lambda request, context: allocation),
+        "Allocate": grpc.unary_unary_rpc_method_handler(allocate),
     }
     endpoint = f"{resource.rpartition('/')[2]}.sock"
     server = grpc.server(

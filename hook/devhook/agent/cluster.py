@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -85,12 +85,12 @@ class Cluster:
             found: Any = client.get(ConfigMap, f"{name}-tainted", namespace=namespace)
         return dict(found.data or {}), found.metadata.resourceVersion
 
-    def set_places(self, daemon_set: str, places: dict[str, str], version: str) -> None:
-        """Fails unless the list is still of that version."""
+    def change_places(self, daemon_set: str, changes: Mapping[str, str | None], version: str = "") -> None:
+        """None frees a place. Given a version, this fails unless the list still has that."""
         namespace, _, name = daemon_set.partition("/")
-        patch = {"metadata": {"resourceVersion": version}, "data": {"$patch": "replace", **places}}
+        patch = {"metadata": {"resourceVersion": version} if version else {}, "data": changes}
         with self._client() as client:
-            client.patch(ConfigMap, f"{name}-tainted", patch, namespace=namespace)
+            client.patch(ConfigMap, f"{name}-tainted", patch, namespace=namespace, patch_type=PatchType.MERGE)
 
     def agent_count(self, daemon_set: str) -> int:
         found = self._get_daemon_set(daemon_set)

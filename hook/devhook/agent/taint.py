@@ -29,15 +29,14 @@ class Taint:
         cap = self._cap() if is_wanted else 0
         holders = self._with_own_place(places, cap) if cap else {}
         if node in holders and holders != places:
-            cluster.set_places(self._daemon_set, holders, version)
+            cluster.change_places(self._daemon_set, dict.fromkeys(places) | holders, version)
         has_place = node in sorted(holders, key=lambda name: (holders[name], name))[:cap]
         if has_place != self.is_on:
             cluster.set_taint(has_place)
             self.is_on = has_place
             log.info("taint", key=TAINT, on=has_place)
         if not has_place and node in places:
-            places, version = cluster.places(self._daemon_set)
-            cluster.set_places(self._daemon_set, {k: v for k, v in places.items() if k != node}, version)
+            cluster.change_places(self._daemon_set, {node: None})
         was_withheld, self.is_withheld = self.is_withheld, bool(cap) and not has_place
         if self.is_withheld and not was_withheld:
             text = f"it has a dead device and is not tainted, since the cap of {cap} is taken up by: "

@@ -142,6 +142,17 @@ def test_uninstall_keeps_what_others_have_changed_since(machine, containerd):
     assert machine.path(CONFIG).read_text().split() == expected.split()
 
 
+def test_edited_unit_of_the_monitor_is_not_taken_for_a_configuration(machine, containerd):
+    unit = machine.path("/etc/systemd/system/devhook-monitor.service")
+    unit.parent.mkdir(parents=True, exist_ok=True)
+    containerd.devhook("install", "containerd", check=True)
+    unit.write_text(f"{unit.read_text()}# Edited.\n")
+
+    containerd.devhook("uninstall", "containerd", check=True)
+
+    assert list(containerd.files()) == [machine.path(f"/etc/devhook/{unit.name}.saved")]
+
+
 def test_uninstall_keeps_a_script_that_another_file_names(machine, containerd):
     machine.write(CONFIG, TWO_RUNTIMES.replace("version = 2\n", IMPORTING))
     containerd.devhook("install", "containerd", check=True)

@@ -12,6 +12,7 @@ from devhook.linux.process import has_systemd
 NAME = "devhook-monitor.service"
 _PACKAGED, _OWN = f"/usr/lib/systemd/system/{NAME}", f"/etc/systemd/system/{NAME}"
 _WANTED = f"/etc/systemd/system/multi-user.target.wants/{NAME}"
+PATHS = (_OWN, _WANTED)
 _SECONDS = 30
 
 

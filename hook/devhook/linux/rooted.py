@@ -10,6 +10,8 @@ from devhook.linux import syscalls
 from devhook.linux.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REMOUNT
 
 _MAX_LINKS, _MANY = 40, 4
+# A link of 128 bytes or more, as sysfs has to a device behind PCI switches, takes a page of whatever size.
+_COVER_PAGES = 1024
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _DIRECTORY = os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY
 
@@ -138,13 +140,13 @@ class Root:
                 return
         raise OSError(errno.EINVAL, "the container's root is not a mount")
 
-    def cover(self, place: Place, label: str, read_only: bool = False, size: str = "64k") -> None:
+    def cover(self, place: Place, label: str, read_only: bool = False, size: str = "") -> None:
         """Mount an empty tmpfs on a directory. The place still leads to what is underneath."""
         self.isolate(place)
         if read_only and self._empty is not None:
             # A bind costs the kernel less than a new file system, and a host can need thousands.
             return syscalls.mount(fd_path(self._empty), fd_path(place.fd), flags=MS_BIND)
-        options = f"mode=755,size={size}"
+        options = f"mode=755,size={size}" if size else f"mode=755,nr_blocks={_COVER_PAGES}"
         if label and '"' not in label and os.path.exists("/sys/fs/selinux/enforce"):
             options += f',context="{label}"'
         flags = MS_NOSUID | MS_NODEV | MS_NOEXEC | (MS_RDONLY if read_only else 0)

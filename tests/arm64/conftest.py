@@ -1,0 +1,3 @@
+from tests.containers.conftest import simulate
+
+__all__ = ["simulate"]

@@ -12,6 +12,7 @@ from devhook.install import (
     apptainer,
     containerd,
     containerd_config,
+    docker,
     monitor_unit,
     podman,
     stock_hooks,
@@ -35,6 +36,7 @@ from devhook.policy.migration import as_utf_8
 
 _LOCAL_HOOKS = "/etc/containers/oci/hooks.d"
 _STARTED_BY_USERS = ("podman", *UNPRIVILEGED)
+_BY_SCRIPTS = {"containerd": containerd, "docker": docker}
 _RESTARTS = {
     "crio": "restart CRI-O, so that it reads its hook directories",
     "containerd": "restart containerd; pods that start after that are checked",
@@ -73,7 +75,7 @@ def _renew(options: Namespace) -> tuple[Changes, list[str], list[str]]:
     for hook in (path for path in ledger.paths_of("enroot") if "/hooks.d/" in path):
         os.environ.setdefault("ENROOT_SYSCONF_PATH", hook.rpartition("/hooks.d/")[0])
     for engine in ENGINES:
-        if containerd.was_installed() if engine == "containerd" else ledger.paths_of(engine):
+        if _BY_SCRIPTS[engine].was_installed() if engine in _BY_SCRIPTS else ledger.paths_of(engine):
             try:
                 changed, wrong, to_do = _install(engine, options)
             except (BadInput, OSError) as error:
@@ -106,6 +108,8 @@ def _install(engine: str, options: Namespace) -> tuple[Changes, list[str], list[
             user_records.make_directory()
         if engine == "podman":
             podman.note_running_containers()
+    if engine == "docker":
+        return changes, faults, docker.notes_on_install(changes)
     return changes, faults, [_RESTARTS[engine]] if changes and engine in _RESTARTS else []
 
 
@@ -125,7 +129,8 @@ def _commit(engine: str, ledger: Ledger, changes: Changes) -> None:
 def run_uninstall(options: Namespace) -> int:
     ledger = Ledger()
     had_monitor = monitor_unit.is_in(ledger)
-    (_uninstall_containerd if options.engine == "containerd" else _uninstall)(options, ledger)
+    uninstall = {"containerd": _uninstall_containerd, "docker": _uninstall_docker}
+    uninstall.get(options.engine, _uninstall)(options, ledger)
     if had_monitor and not (options.dry_run or monitor_unit.is_in(ledger)):
         monitor_unit.bring_up_to_date()
     return DONE
@@ -149,21 +154,33 @@ def _uninstall(options: Namespace, ledger: Ledger) -> None:
 def _uninstall_containerd(options: Namespace, ledger: Ledger) -> None:
     containerd.follow_edits(ledger)
     in_use = containerd.scripts_in_use(ledger)
-    changes = ledger.release("containerd", keeping=in_use)
+    changes = _release_all_but(in_use, options, ledger)
+    advice = "restart containerd, and uninstall again once no configuration names it and its pods have ended"
+    _report(options, changes, [f"{path} stays, and passes every call on; {advice}" for path in in_use])
+
+
+def _uninstall_docker(options: Namespace, ledger: Ledger) -> None:
+    docker.follow_edits(ledger)
+    staying = docker.what_must_stay(ledger)
+    changes = _release_all_but(staying, options, ledger)
+    _report(options, changes, docker.notes_on_uninstall(changes, staying))
+
+
+def _release_all_but(staying: dict[str, Content], options: Namespace, ledger: Ledger) -> Changes:
+    changes = ledger.release(options.engine, keeping=staying)
     if not options.dry_run:
         ledger.commit(changes)
-    rewritten = ledger.claim("containerd", in_use)
+    rewritten = ledger.claim(options.engine, staying)
     if not options.dry_run:
         ledger.commit(rewritten)
-    advice = "restart containerd, and uninstall again once no configuration names it and its pods have ended"
-    _report(
-        options, changes | rewritten, [f"{path} stays, and passes every call on; {advice}" for path in in_use]
-    )
+    return changes | rewritten
 
 
 def _wanted_files(engine: str, prefix: str | None, ledger: Ledger) -> dict[str, Content]:
     if engine == "containerd":
         return containerd.wanted_files(prefix, ledger)
+    if engine == "docker":
+        return docker.wanted_files(prefix, ledger)
     if engine == "enroot":
         return _enroot_files(ledger)
     if engine == "apptainer":

@@ -117,8 +117,11 @@ class Ledger:
             else None
         )
 
-    def rebase(self, path: str, before: Content, after: Content) -> None:
-        self.files[path] |= {"before": before._asdict(), "after": after._asdict()}
+    def rebase(self, path: str, before: Content | None, after: Content) -> None:
+        self.files[path] |= {"before": before and before._asdict(), "after": after._asdict()}
+
+    def forget(self, path: str) -> None:
+        del self.files[path]
 
     def original(self, path: str) -> Content | None:
         before = self.files.get(path, {}).get("before")

@@ -39,7 +39,7 @@ def binaries(config: Json) -> dict[str, str]:
     """The program behind each runtime that a hook can serve, by the runtime's name."""
     if not set(config.get("disabled_plugins", ())).isdisjoint(_TABLES):
         raise BadInput(
-            "containerd's CRI plugin is disabled, so it runs no pods; for Docker, use devhook-runtime"
+            "containerd's CRI plugin is disabled, so it runs no pods; for Docker, try: devhook install docker"
         )
     return {
         name: runtime.get("options", {}).get("BinaryName") or "runc"

@@ -10,7 +10,7 @@ from typing import Any
 from devhook.errors import BadInput
 from devhook.formats.documents import load_json
 from devhook.formats.schema import TEXT, array, whole
-from devhook.install import ENGINES, UNPRIVILEGED, apptainer, containerd, podman
+from devhook.install import ENGINES, UNPRIVILEGED, apptainer, containerd, docker, podman
 from devhook.install.changes import LEDGER, is_ledger_open
 from devhook.install.engines import OCI_ENGINES, enroot_hooks, is_installed
 from devhook.install.guards import ENROOT_HOOK, HOOK_JSON, OCI_GUARD, command_of, is_current
@@ -46,10 +46,16 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
             (SET_UP_ADVICE if is_spare else SET_UP).finding(engine, fault, f"devhook install {engine}")
             for fault in faults
         ]
-        wired += [] if faults else [engine]
+        beyond = (
+            docker.findings_beyond_files()
+            if engine == "docker" and not faults and engine not in by_agent
+            else []
+        )
+        findings += beyond
+        wired += [] if faults or beyond else [engine]
         if engine == "enroot" and (broken := broken_gpu_hook(enroot_hooks())):
             findings.append(SET_UP.finding(engine, *broken))
-        if engine == "containerd" or engine in by_agent:
+        if engine in ("containerd", "docker") or engine in by_agent:
             continue  # No guard is involved, and only root starts containers.
         for text in () if faults else _outdated(engine):
             findings.append(SET_UP_ADVICE.finding(engine, text, f"devhook install {engine}"))
@@ -59,7 +65,7 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
             findings.append(check.finding(engine, f"users cannot read {POLICY_PATH}", OPEN_POLICY))
     if not (wired or findings):
         text, remedy = (
-            "none of podman, CRI-O, enroot and Apptainer is installed",
+            "none of podman, CRI-O, Docker, enroot and Apptainer is installed",
             "install one, or use the Helm chart, `devhook install containerd`, devhook-runtime or CDI",
         )
         findings.append(SET_UP_ADVICE.finding("engines", text, remedy))
@@ -81,14 +87,16 @@ def _outdated(engine: str) -> Iterator[str]:
 
 def _is_used(engine: str, by_agent: list[str]) -> bool:
     """containerd is on many hosts for Docker's sake alone."""
-    return engine in by_agent or (
-        containerd.was_installed() if engine == "containerd" else is_installed(engine)
-    )
+    if engine in by_agent:
+        return True
+    if engine == "docker":
+        return docker.is_used()
+    return containerd.was_installed() if engine == "containerd" else is_installed(engine)
 
 
 def wiring_faults(engine: str) -> Iterator[str]:
-    if engine == "containerd":
-        yield from containerd.wiring_faults()
+    if engine in ("containerd", "docker"):
+        yield from (containerd if engine == "containerd" else docker).wiring_faults()
         return
     try:
         guard = guard_in_use(engine)

@@ -21,6 +21,7 @@ case " $* " in *" create "* | *" run "* | *" restore "* | *" update "*)
         exec {wrapper} --devhook-runtime="$(command -v "$runtime")" "$@"
 esac
 """
+_IF_THERE = "[ ! -e "
 _TO_RUNTIME = 'exec "$runtime" "$@"\n'
 
 
@@ -47,13 +48,17 @@ class RuntimeScripts(NamedTuple):
     def listed_in(self, ledger: Ledger) -> list[str]:
         return list(filter(self.is_one, ledger.paths_of(self.engine)))
 
+    def are_in_force(self, ledger: Ledger) -> bool:
+        """Says whether any was written to call the wrapper, and not left to pass every call on."""
+        return any(_IF_THERE in ledger.files[path]["after"]["text"] for path in self.listed_in(ledger))
+
     def configurations(self, ledger: Ledger) -> list[str]:
         """Returns the engine's own files that were made to name a script."""
         paths = ledger.paths_of(self.engine)
         return [path for path in paths if not self.is_one(path) and path not in monitor_unit.PATHS]
 
     def wrapper_called_by(self, program: str) -> str:
-        return _word_after("[ ! -e ", read_attribute(program)) if self.is_one(program) else ""
+        return _word_after(_IF_THERE, read_attribute(program)) if self.is_one(program) else ""
 
     def faults(self, name: str, program: str) -> Iterator[str]:
         """Yields what keeps the runtime of this name, which is this program, from reaching the wrapper."""

@@ -31,7 +31,7 @@ start a container that would get only some of them.
 %install
 %{devhook_source}/packaging/stage %{buildroot}
 install -Dm644 -t %{buildroot}/usr/share/doc/devhook %{devhook_source}/CHANGELOG.md
-install -Dm644 -t %{buildroot}/usr/share/licenses/devhook %{devhook_source}/LICENSE %{devhook_source}/dist/devhook/LICENSES
+install -Dm644 -t %{buildroot}/usr/share/licenses/devhook %{devhook_source}/LICENSE %{devhook_bundle}/LICENSES
 
 %posttrans
 /usr/libexec/devhook/rewire || :

@@ -2,13 +2,18 @@
 PY := .venv/bin/python
 # Tests spend much of their time waiting, so this is one more than CI has cores.
 WORKERS ?= 3
-# For `make image`.
-ENGINE ?= podman
-IMAGE ?= devhook:$(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' hook/devhook/__init__.py)
 # For `make test-slurm` and `make test-slurm-newest`: pytest's arguments.
 TESTS ?= tests/slurm
+ARM64_GUEST := tests/kernel/guest/test_arm64.py
 
-.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-slurm test-slurm-newest test-kubernetes test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
+# These would build for one machine, and then try what an earlier build left for this one.
+ifneq ($(and $(filter arm64 aarch64,$(ARCH)),$(filter test-% demo-packaged bench soak,$(MAKECMDGOALS))),)
+ifneq ($(shell uname -m),aarch64)
+$(error ARCH is only for bundle, agent-bundle, deb, rpm and image; `make test-arm64` needs none)
+endif
+endif
+
+.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-arm64 test-slurm test-slurm-newest test-kubernetes test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo
@@ -36,7 +41,12 @@ test-faults: bundle
 
 test-kernel: bundle
 	@scripts/setup kernel
-	$(PY) -m pytest tests/kernel
+	$(PY) -m pytest tests/kernel --ignore=$(ARM64_GUEST)
+
+test-arm64: .venv/ready
+	@scripts/setup arm64
+	$(MAKE) ARCH=arm64 deb rpm agent-bundle
+	$(PY) -m pytest tests/arm64 $(ARM64_GUEST)
 
 test-slurm: bundle
 	@scripts/setup slurm
@@ -75,7 +85,7 @@ agent-bundle: .venv/ready
 	packaging/pyinstaller/build agent
 
 image: agent-bundle
-	$(ENGINE) build $(BASE:%=--build-arg BASE=%) -f packaging/container/Containerfile -t $(IMAGE) dist/agent
+	packaging/container/build
 
 deb rpm: bundle
 	@scripts/setup packages

@@ -22,7 +22,7 @@ sys.dont_write_bytecode = False
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "boots(*names): the guests that run this test (default: all)")
+    config.addinivalue_line("markers", "boots(*names): the guests that run this test (default: all x86 ones)")
 
 
 def pytest_generate_tests(metafunc):
@@ -30,8 +30,9 @@ def pytest_generate_tests(metafunc):
         return
     marker = metafunc.definition.get_closest_marker("boots")
     names = marker.args if marker else tuple(layout.BOOTS)
-    if not names or not set(names) <= layout.BOOTS.keys():
-        pytest.fail(f"{metafunc.definition.name}: boots{names} must be among {[*layout.BOOTS]}", False)
+    known = [*layout.BOOTS, layout.ARM64]
+    if not names or not set(names) <= set(known):
+        pytest.fail(f"{metafunc.definition.name}: boots{names} must be among {known}", False)
     metafunc.parametrize("boot", names, indirect=True)
 
 

@@ -6,27 +6,35 @@ import os
 import shlex
 import shutil
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
+from tests.support.tools import TOOLS
+
 from . import layout
-from .kernels import fetch_kernel
+from .kernels import arm64_kernel, fetch_kernel
 from .modules import build_modules
 from .qemu import run_machine
 from .reports import Result, read_results
 
 CONSOLE_LINES = 60
+ARM64_PYTHON = TOOLS / "python-arm64/bin/python"
 
 
 def run_batch(boot: str, root: Path, tests: list[str]) -> dict[str, Result]:
     """Return a result for every node id in `tests`, whatever happens to the guest."""
-    series, cgroup_version = layout.BOOTS[boot]
     patience = float(os.environ.get("DEVHOOK_GUEST_TIMEOUT", 300))
-    kernel = fetch_kernel(series)
+    if boot == layout.ARM64:
+        kernel, cgroup_version, modules = arm64_kernel(), 2, []
+    else:
+        series, cgroup_version = layout.BOOTS[boot]
+        kernel = fetch_kernel(series)
+        modules = build_modules(kernel)
     compile_project(root)
     with tempfile.TemporaryDirectory(prefix="devhook-guest-") as folder:
         exchange = Path(folder)
-        for module in build_modules(kernel):
+        for module in modules:
             shutil.copy(module, exchange)
         (exchange / "run-tests").write_text(_script(boot, root, tests, patience))
         (exchange / layout.SELECTION).write_text(json.dumps(tests))
@@ -50,16 +58,20 @@ def compile_project(root: Path) -> None:
 
 
 def _script(boot: str, root: Path, tests: list[str], patience: float) -> str:
+    python = ARM64_PYTHON if boot == layout.ARM64 else Path(sys.executable)
     environment = {
         layout.BOOT_VARIABLE: boot,
         "HOME": "/root",
         "LANG": "C.UTF-8",
-        "PATH": f"{Path(sys.executable).parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin",
+        "PATH": f"{python.parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "TMPDIR": "/scratch",
     }
+    if boot == layout.ARM64:
+        # pytest is pure Python, so this machine's serves.
+        environment["PYTHONPATH"] = f"{root}/hook:{sysconfig.get_path('purelib')}"
     command = ["env", *(f"{name}={value}" for name, value in environment.items())]
-    command += [sys.executable, "-m", "pytest", f"--rootdir={root}", "-p", "no:cacheprovider"]
+    command += [str(python), "-m", "pytest", f"--rootdir={root}", "-p", "no:cacheprovider"]
     command += ["-o", "addopts=", "-vv", "--color=no", "--tb=short", "--continue-on-collection-errors"]
     # Puts a stuck test's stack on the console before the host gives up.
     command += ["-o", f"faulthandler_timeout={patience * 0.8}"]

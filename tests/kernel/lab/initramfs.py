@@ -4,6 +4,8 @@ import lzma
 import shutil
 from pathlib import Path
 
+from tests.support.tools import REPO
+
 from .kernels import Kernel
 from .tools import run
 
@@ -16,7 +18,9 @@ def build_initramfs(kernel: Kernel, folder: Path) -> Path:
     shutil.copytree(HERE / "units", tree / "units")
     shutil.copyfile(HERE / "init", tree / "init")
     (tree / "init").chmod(0o755)
-    shutil.copy("/bin/busybox", tree)
+    shutil.copy(kernel.root / "bin/busybox", tree)
+    if kernel.is_arm64:
+        (tree / "checkout").write_text(str(REPO))
 
     (tree / "drivers").mkdir()
     for position, module in enumerate(_in_load_order(kernel)):

@@ -6,10 +6,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.tools import TOOLS
+
 from .cache import cached
 from .tools import LabError, run
 
 METAPACKAGES = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
+# scripts/setup unpacks this one.
+ARM64_ROOT = TOOLS / "arm64-guest"
 
 # Raise this when _unpack changes what it leaves in the cache.
 FORMAT = 1
@@ -18,6 +22,12 @@ FORMAT = 1
 class Kernel(NamedTuple):
     release: str
     folder: Path
+    # Such a kernel's folder is its guest's root too.
+    is_arm64: bool = False
+
+    @property
+    def root(self) -> Path:
+        return self.folder if self.is_arm64 else Path("/")
 
     @property
     def image(self) -> Path:
@@ -34,6 +44,11 @@ class Kernel(NamedTuple):
     @property
     def mtty_source(self) -> Path:
         return self.folder / "mtty.c"
+
+
+def arm64_kernel() -> Kernel:
+    (modules,) = (ARM64_ROOT / "lib/modules").iterdir()
+    return Kernel(modules.name, ARM64_ROOT, is_arm64=True)
 
 
 @cache

@@ -15,6 +15,8 @@ BOOTS = {
     "6.12-v2": Boot("6.12", 2),
     "6.1-v1": Boot("6.1", 1),
 }
+# Only tests that name it run there, since it has a root of its own, with no compiler, and no PCI devices.
+ARM64 = "arm64"
 
 BOOT_VARIABLE = "DEVHOOK_GUEST_BOOT"
 IN_GUEST = BOOT_VARIABLE in os.environ

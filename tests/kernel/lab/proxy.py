@@ -5,6 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.arm64.builds import need_arm64
+from tests.support.tools import need, need_tool
+
+from . import layout
 from .batch import run_batch
 from .reports import Result
 from .tools import LabError
@@ -32,6 +36,8 @@ class GuestTest(pytest.Item):
         return self.original.reportinfo()
 
     def setup(self) -> None:
+        if self.boot == layout.ARM64:
+            need("qemu-system-aarch64"), need_tool("arm64-guest/ready"), need_arm64("devhook_*_arm64.deb")
         if BATCHES not in self.session.stash:
             self.session.stash[BATCHES] = self._run_boots()
         self.result = self.session.stash[BATCHES][self.nodeid]

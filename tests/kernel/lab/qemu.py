@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from tests.support.tools import REPO
+
 from . import layout
 from .initramfs import build_initramfs
 from .kernels import Kernel
@@ -18,7 +20,7 @@ PCI_DEVICES = {
 }
 
 KERNEL_OPTIONS = [
-    "console=ttyS0 quiet intel_iommu=on",
+    "quiet intel_iommu=on",
     # Under -no-reboot these end QEMU at the first kernel fault.
     "oops=panic panic=-1",
     # With fixed addresses QEMU translates a library's code once, not once per process.
@@ -75,13 +77,21 @@ def _command(kernel: Kernel, cgroup_version: int, exchange: Path) -> list[str]:
         # Without this systemd mounts cgroup v2 beside v1.
         options.append("systemd.legacy_systemd_cgroup_controller=1")
 
+    if kernel.is_arm64:
+        options.append("console=ttyAMA0")
+        # The nearest to Grace's CPU that QEMU 7.2 has.
+        command = ["qemu-system-aarch64", "-machine", "virt", "-cpu", "neoverse-n1"]
+        command += _share("project", REPO, "readonly=on,multidevs=remap")
+    else:
+        options.append("console=ttyS0")
+        command = ["qemu-system-x86_64", "-machine", "q35"]
+        command += ["-device", "intel-iommu,intremap=on,caching-mode=on"]
+        for bdf, device in PCI_DEVICES.items():
+            command += ["-device", f"{device},addr={bdf.rpartition(':')[2]}"]
     # Software emulation behaves alike everywhere; nested KVM can hang.
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-machine", "q35"]
+    command += ["-accel", "tcg"]
     command += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
-    command += ["-device", "intel-iommu,intremap=on,caching-mode=on"]
-    for bdf, device in PCI_DEVICES.items():
-        command += ["-device", f"{device},addr={bdf.rpartition(':')[2]}"]
-    command += _share("host", Path("/"), "readonly=on,multidevs=remap")
+    command += _share("host", kernel.root, "readonly=on,multidevs=remap")
     command += _share("modules", kernel.modules, "readonly=on")
     command += _share("exchange", exchange, "readonly=off")
     command += ["-kernel", str(kernel.image), "-initrd", str(build_initramfs(kernel, exchange))]

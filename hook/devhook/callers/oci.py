@@ -22,7 +22,7 @@ from devhook.model.users import IDENTITY
 from devhook.oci import caller, notes
 from devhook.oci.bundle import Bundle, load_state
 from devhook.oci.config import Config, State, cdi_devices, is_our_hook
-from devhook.oci.pods import pod_labels
+from devhook.oci.pods import labels_for
 from devhook.plan.target import Target
 from devhook.policy import usable_policy
 from devhook.request import Request
@@ -41,7 +41,7 @@ def prestart(state_path: str = "-", cdi: str = "", debug: bool = False) -> int:
         attempt.request = request_of(bundle, cdi, [])
         attempt.join_job(caller.job_variables(bundle.request.env))
         config = bundle.config()
-        attempt.labels = {**attempt.labels, **pod_labels(config)}
+        attempt.labels = {**attempt.labels, **labels_for(config, state.id)}
         target = target_of(
             config, process.is_host_root(), process.memlock_limit(state.pid), state.under_crun, cdi
         )

@@ -20,7 +20,7 @@ from devhook.model.spec import Spec
 from devhook.oci.bundle import Bundle
 from devhook.oci.caller import CHOICE_VARIABLE, job_variables
 from devhook.oci.config import Config, is_our_hook
-from devhook.oci.pods import pod_labels
+from devhook.oci.pods import labels_for
 from devhook.oci.runtime_argv import RuntimeCall, option
 from devhook.oci.saved_edits import (
     HOOKS,
@@ -72,7 +72,7 @@ def _edit_bundle(attempt: Attempt, call: RuntimeCall, runtime: str) -> Pinned:
 
 
 def _rewrite(attempt: Attempt, bundle: Bundle, earlier: SpecEdits, restoring: bool, runtime: str) -> Pinned:
-    attempt.labels = pod_labels(bundle.config())
+    attempt.labels = labels_for(bundle.config(), attempt.name)
     attempt.join_job(job_variables(bundle.request.env))
     take_back(bundle, earlier)
     # The agent's hook may be another version, with another policy, than the one that plans here.

@@ -27,14 +27,15 @@ def run(options: Namespace) -> int:
         )
         for holder in holders
     ]
-    print_table(["CONTAINER", "UID", "PID", "POD OR JOB", "DEVICES (* shared)"], rows)
+    print_table(["CONTAINER", "UID", "PID", "POD, JOB OR NAME", "DEVICES (* shared)"], rows)
     return DONE
 
 
 def _workload(labels: dict[str, str]) -> str:
     if "slurm_job" in labels:
         return f"job {labels['slurm_job']}"
-    return "/".join(labels[name] for name in ("namespace", "pod", "container") if name in labels)
+    pod = "/".join(labels[name] for name in ("namespace", "pod", "container") if name in labels)
+    return labels.get("name", pod)
 
 
 def _as_json(holder: Holder, shared: set[tuple[str, str, str]]) -> object:
@@ -43,7 +44,7 @@ def _as_json(holder: Holder, shared: set[tuple[str, str, str]]) -> object:
         "uid": holder.uid,
         "pid": holder.pid,
         "cgroup": holder.cgroup,
-        **{name: holder.labels.get(name) for name in ("namespace", "pod", "container", "slurm_job")},
+        **{name: holder.labels.get(name) for name in ("name", "namespace", "pod", "container", "slurm_job")},
         "devices": [
             {"kind": d[0], "name": d[1], "bdf": d[2] or None, "shared": d in shared} for d in holder.devices
         ],

@@ -18,7 +18,7 @@ _JOB = re.compile(r"[0-9]{1,10}(_[0-9]{1,10})?(\.[0-9]{1,10})?")
 
 
 def run(options: Namespace) -> int:
-    refusals, warnings = _of(options.id, REFUSALS), _of(options.id, WARNINGS)
+    refusals, warnings = _of(options.id)
     if is_job := bool(_JOB.fullmatch(options.id)):
         nodes, kept = ("", []) if refusals else _from_slurm(options.id)
         refusals += kept
@@ -65,11 +65,11 @@ def _from_slurm(name: str) -> tuple[str, list[Json]]:
     return nodes, [record for record in kept if step in ("", record["labels"].get("slurm_step"))]
 
 
-def _of(container: str, kind: str) -> list[Json]:
-    records = recent_messages(kind, container)
-    return [r for r in records if container == r["id"] or container in _known_names(r)] or [
-        r for r in records if r["id"].startswith(container)
-    ]
+def _of(container: str) -> list[list[Json]]:
+    """Returns its refusals and its warnings. A name such as "db" may also be how another's id starts."""
+    kinds = [recent_messages(kind, container) for kind in (REFUSALS, WARNINGS)]
+    named = [[r for r in records if container in (r["id"], *_known_names(r))] for records in kinds]
+    return named if any(named) else [[r for r in each if r["id"].startswith(container)] for each in kinds]
 
 
 def _job_names(record: Json) -> list[str]:
@@ -80,8 +80,8 @@ def _job_names(record: Json) -> list[str]:
 
 
 def _known_names(record: Json) -> list[str]:
-    namespace, pod = (record["labels"].get(label, "") for label in ("namespace", "pod"))
-    return _job_names(record) + ([f"{namespace}/{pod}"] if pod else [])
+    namespace, pod, name = (record["labels"].get(label, "") for label in ("namespace", "pod", "name"))
+    return [*_job_names(record), *filter(None, (pod and f"{namespace}/{pod}", name))]
 
 
 def _each_once(records: list[Json]) -> list[Json]:

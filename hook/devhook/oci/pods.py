@@ -1,10 +1,22 @@
-"""Whether a container is a pod's, and whose."""
+"""Whether a container is a pod's, and whose, or else what its engine calls it."""
 
 import json
+import os
+from contextlib import suppress
 
+from devhook.linux import process
+from devhook.linux.files import read_attribute
 from devhook.oci.config import Config
 
 _NAMESPACE = "io.kubernetes.pod.namespace"
+# A site may have scripts between conmon and the runtime.
+_MAX_ANCESTORS = 6
+
+
+def labels_for(config: Config, container: str) -> dict[str, str]:
+    """Returns the names by which people know the container of this id. Those that it lacks are ""."""
+    name = _engines_name(config, container) if pod_namespace(config) is None else ""
+    return {**pod_labels(config), "name": name}
 
 
 def pod_labels(config: Config) -> dict[str, str]:
@@ -15,6 +27,39 @@ def pod_labels(config: Config) -> dict[str, str]:
         "container": notes.get("io.kubernetes.container.name")
         or notes.get("io.kubernetes.cri.container-name", ""),
     }
+
+
+def _engines_name(config: Config, container: str) -> str:
+    """Neither engine puts it in the spec. A container whose name cannot be read starts all the same."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        if config.annotations.get("io.container.manager") == "libpod":
+            return _podmans_name(container)
+        if len(container) == 64 and container.isalnum():
+            return _dockers_name(config, container)
+    return ""
+
+
+def _podmans_name(container: str) -> str:
+    """podman tells it to conmon, which has called the runtime."""
+    pid = os.getppid()
+    for _ in range(_MAX_ANCESTORS):
+        words = read_attribute(f"/proc/{pid}/cmdline").split("\0")
+        if "-c" in words and "-n" in words and words[words.index("-c") + 1] == container:
+            return words[words.index("-n") + 1]
+        pid = int(process.status(pid)["PPid"][0])
+    return ""
+
+
+def _dockers_name(config: Config, container: str) -> str:
+    """Docker keeps it beside the files that it mounts in /etc, which are another's in a shared network."""
+    for path, source, _ in config.mounts:
+        directory = os.path.dirname(os.path.dirname(source))
+        if path in ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf") and directory.endswith("/containers"):
+            saved = f"{directory}/{container}/config.v2.json"
+            if os.path.isfile(saved):
+                name: str = json.loads(read_attribute(saved))["Name"].removeprefix("/")
+                return name
+    return ""
 
 
 def pod_namespace(config: Config) -> str | None:

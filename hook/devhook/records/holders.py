@@ -93,14 +93,15 @@ def _trusted(record: Json, uid: int, pid: int) -> Holder:
 
 
 def _checked(record: Json, uid: int, pid: int, devices: Sequence[Device], on_trust: bool) -> Holder | None:
-    """Another user's record is only a hint of where to look. All but its id is taken from the kernel."""
+    """Another user's record is only a hint of where to look. All but its names is from the kernel."""
     if not _belongs_to(pid, uid) or _mount_namespace(pid) in (
         _mount_namespace(1),
         _mount_namespace(os.getpid()),
     ):
         return None
     job = _slurm_job(read_attribute(f"/proc/{pid}/cgroup"), record["labels"].get("slurm_job", ""))
-    labels = {"slurm_job": job} if job else {}
+    said = {"slurm_job": job, "name": record["labels"].get("name", "")[:256]}
+    labels = {key: value for key, value in said.items() if value}
     holder = Holder(
         record["id"][:256], uid, pid, _mount_namespace(pid), process.device_cgroup(pid), False, labels
     )

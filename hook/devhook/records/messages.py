@@ -23,6 +23,7 @@ LABELS = (
     "node",
     "namespace",
     "pod",
+    "name",
 )
 # Of each kind, for each user.
 KEPT = 256

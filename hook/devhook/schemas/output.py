@@ -41,7 +41,7 @@ def output_schemas() -> dict[str, Json]:
         uid=COUNT,
         pid=COUNT,
         cgroup=TEXT,
-        **dict.fromkeys(("namespace", "pod", "container", "slurm_job"), _MAYBE_TEXT),
+        **dict.fromkeys(("name", "namespace", "pod", "container", "slurm_job"), _MAYBE_TEXT),
         devices=array(whole(**named, shared=FLAG)),
     )
     row = whole(

@@ -4,6 +4,7 @@ import os
 import shlex
 import stat
 import subprocess
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from devhook.install.stock_hooks import RIVAL, broken_gpu_hook, is_active_hook
 from devhook.linux.files import parents, read_attribute
 from devhook.linux.process import is_host_root
 from devhook.model.checks import SET_UP, SET_UP_ADVICE, Finding
-from devhook.policy import POLICY_PATH, policy_files
+from devhook.policy import CLUSTER_POLICY, POLICY_PATH, policy_files
 from devhook.records.agents import ban_finding, connected_runtimes, noted_ban, served_runtimes
 
 _HOOK_FILE = whole(
@@ -33,8 +34,13 @@ OPEN_POLICY = f"chmod a+rX {os.path.dirname(POLICY_PATH)} {POLICY_PATH}, and pol
 
 def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]]:
     """The engines that call the hook, and what is wrong."""
-    wired, findings, by_agent = [], [], served_runtimes()
+    wired, findings, by_agent = list[str](), [], served_runtimes()
     connected = connected_runtimes()
+    if not engines and _is_agents_copy():
+        # The chart was never meant to wire in another engine.
+        if not connected:
+            return [], [_no_agent()]
+        engines, wired = connected, [each for each in by_agent if each not in ENGINES]
     for engine in (each for each in ENGINES if (each in engines if engines else _is_used(each, connected))):
         faults = [] if engine in by_agent else list(wiring_faults(engine))
         if faults and engine in connected and (key := noted_ban(engine)):
@@ -73,6 +79,19 @@ def wiring_findings(engines: list[str] | None) -> tuple[list[str], list[Finding]
         text = f"anyone can read {LEDGER}, which has copies of the files that `install` edited"
         findings.append(SET_UP_ADVICE.finding("engines", text, "devhook install"))
     return wired, findings
+
+
+def _is_agents_copy() -> bool:
+    return os.path.exists(f"{os.path.dirname(sys.executable)}/{CLUSTER_POLICY}")
+
+
+def _no_agent() -> Finding:
+    if not is_host_root():
+        return SET_UP_ADVICE.finding(
+            "agent", "only root can tell whether it is connected", "run this as root"
+        )
+    remedy = "read the log of its pod, and see that the runtime has NRI turned on"
+    return SET_UP.finding("agent", "it is connected to no runtime, so it checks no pod", remedy)
 
 
 def _outdated(engine: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ $(error ARCH is only for bundle, agent-bundle, deb, rpm and image; `make test-ar
 endif
 endif
 
-.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-arm64 test-slurm test-slurm-newest test-kubernetes test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
+.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-arm64 test-slurm test-slurm-newest test-kubernetes test-docker test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo
@@ -59,6 +59,10 @@ test-slurm-newest: bundle
 test-kubernetes: bundle agent-bundle
 	@scripts/setup kubernetes
 	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest tests/kubernetes
+
+test-docker: bundle
+	@scripts/setup docker
+	$(PY) -m pytest tests/docker
 
 # Installs and builds nothing, because a machine with a GPU may have no network.
 test-gpu:

@@ -13,6 +13,7 @@ from tests.support.tools import REPO, need, need_tool
 
 ROOT = "/srv/work/root"
 STOCK = "/etc/enroot/hooks.d/99-mellanox.sh"
+DOCKERS = "/etc/docker/daemon.json"
 DPKG = ["dpkg", f"--root={ROOT}", "--force-depends", "--log=/dev/null"]
 RPM = ["rpm", f"--root={ROOT}", "--nodeps"]
 # The package, and the commands that install or upgrade it, and remove it.
@@ -84,6 +85,9 @@ def test_life_of_a_package(simulate, built, kind):
     assert root.path("/run/devhook-users").stat().st_mode & 0o7777 == 0o1777
     assert root.run("devhook", "install", "crio").stdout == "nothing to change\n"
     assert root.run("devhook", "install", "enroot").stdout == f"wrote {STOCK}\n"
+    root.write(DOCKERS, "{ }")
+    root.run("devhook", "install", "docker", check=True)
+    root.run("rm", "/usr/local/libexec/devhook/docker-runc", check=True)
     root.run("devhook", "cdi", "--output=/etc/cdi", check=True)
     root.set_policy('deny = ["mlx5_4"]\n')
 
@@ -91,7 +95,9 @@ def test_life_of_a_package(simulate, built, kind):
     machine.run(*install, check=True)
     assert root.path("/etc/devhook/installed.json").stat().st_mode & 0o777 == 0o600
     assert "policy denies it" in refusal(start(**FIFTH))
-    assert root.run("devhook", "doctor", "--engine=enroot", "--engine=crio").returncode == 0
+    assert (
+        root.run("devhook", "doctor", "--engine=enroot", "--engine=crio", "--engine=docker").returncode == 0
+    )
 
     root.write("/usr/sbin/slurmd", "#!/bin/sh\n", 0o755)
     root.write("/etc/slurm/slurm.conf", "Prolog=/usr/libexec/devhook/slurm-prolog\n")
@@ -104,7 +110,8 @@ def test_life_of_a_package(simulate, built, kind):
 
     machine.run(*remove, check=True)
     left = root.run("find", "/etc", "/usr", "!", "-type", "d").stdout.split()
-    assert sorted(left) == ["/etc/devhook/policy.toml", STOCK]
+    assert sorted(left) == ["/etc/devhook/policy.toml", DOCKERS, STOCK]
+    assert root.path(DOCKERS).read_text() == "{ }"
     assert "mlx5_4" in root.path("/etc/devhook/policy.toml").read_text()
     assert "stand-in" in root.path(STOCK).read_text()
 

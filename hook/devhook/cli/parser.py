@@ -88,7 +88,7 @@ def build_parser(only: str = "") -> argparse.ArgumentParser:
             nargs="?",
             default="",
             metavar="ID",
-            help="a container id, its start, a Slurm job, or NAMESPACE/POD (default: the last)",
+            help="a container's name, id or id's start, a Slurm job, or NAMESPACE/POD (default: the last)",
         )
 
     command("ps", "ps.run", "show containers and their devices", host=False)

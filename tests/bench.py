@@ -16,7 +16,9 @@ from base64 import b64decode, b64encode
 from functools import partial
 from pathlib import Path
 
+from devhook.install.guards import agents_guard
 from devhook.oci.notes import Note
+from devhook.oci.spec_entries import agents_hook
 from devhook.samples.builder import SimulatedHost
 from tests.cuda.hosts import install_driver, node
 from tests.cuda.jobs import Job
@@ -26,6 +28,7 @@ from tests.support.images import SITE, Tree
 from tests.support.machine import GUARD, PROGRAM, SYSTEM_PATH, USER, SimulatedMachine
 from tests.support.oci import Bundle
 from tests.support.probed import furnish, stand_in
+from tests.support.routes import plugin_nodes
 from tests.support.server import Node, server
 from tests.support.slurm_manual import manuals_files
 from tests.support.tools import REPO, TOOLS
@@ -190,7 +193,14 @@ def guard_cases(machine):
         "pid": 12345,
         "bundle": silent.directory,
     }
-    return {"OCI, nothing requested": {"argv": [GUARD], "cwd": silent.directory, "stdin": json.dumps(state)}}
+    case = {"cwd": silent.directory, "stdin": json.dumps(state)}
+    guard = machine.write(
+        "/srv/work/agent-hook", agents_guard([PROGRAM], machine.write("/tmp/chart.json", "{}"))
+    )
+    return {
+        "OCI, nothing requested": case | {"argv": [GUARD]},
+        "the agent's hook, nothing requested": case | {"argv": agents_hook(guard)["args"]},
+    }
 
 
 def podman_cases(machine):
@@ -498,6 +508,23 @@ def time_monitor(rounds):
     machine.close()
 
 
+def time_agent(rounds):
+    for count, pods in ((8, 10), (128, 250)):
+        machine = machine_for(host_with(count))
+        bundle = verbs_bundle(machine).in_pod().grant(*plugin_nodes(*range(count)))
+        hooked = bundle.hooks
+        bundle.hooks = {}
+        timer = machine.python, "-B", "-m", "tests.support.agent_timer"
+        arguments = bundle.name, *map(str, (bundle.start(), pods, rounds // 3 + 1))
+        print(machine.run(*timer, *arguments, cwd=machine.repo, check=True).stdout)
+        cases = {}
+        for name, hooks in (("runc run", {}), (f"a pod that was given {count} of {count}, added", hooked)):
+            pod = verbs_bundle(machine).in_pod().grant(*plugin_nodes(*range(count)))
+            pod.hooks = hooks
+            cases[name] = {"argv": pod.save("true")} | ({"less": "runc run"} if hooks else {})
+        measure(machine, cases, rounds // 3 + 1)
+
+
 PARTS = {
     "adapters": time_adapters,
     "engines": time_engines,
@@ -506,6 +533,7 @@ PARTS = {
     "test": time_test,
     "commands": time_commands,
     "monitor": time_monitor,
+    "agent": time_agent,
 }
 
 

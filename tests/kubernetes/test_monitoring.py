@@ -18,12 +18,12 @@ from .chart import NAMESPACE, PLAIN
 from .cluster import GPU, GPU_CLASS, PARTIAL, Pod
 from .node import KUBECONFIG, NAME
 
-PROGRAMS, SERVER = "prometheus/usr/bin", "127.0.0.1:9090"
+SERVER = "127.0.0.1:9090"
 CASES = Path(__file__).with_name("alerts.yaml")
 
 
 def test_promtool_passes_a_case_in_which_each_alert_fires():
-    subprocess.run([need_tool(PROGRAMS) / "promtool", "test", "rules", CASES], check=True)
+    subprocess.run([need_tool("prometheus/usr/bin/promtool"), "test", "rules", CASES], check=True)
 
     cases = yaml.safe_load(CASES.read_text())
     rules = yaml.safe_load((CASES.parent / cases["rule_files"][0]).read_text())["groups"][0]["rules"]
@@ -79,7 +79,7 @@ def query(chart, cluster):
     }
     node.start(
         "prometheus",
-        f"{node.repo}/{need_tool(PROGRAMS).relative_to(REPO)}/prometheus",
+        f"{node.repo}/{need_tool('prometheus-whole/bin/prometheus').relative_to(REPO)}",
         f"--config.file={node.write('/tmp/prometheus.yaml', json.dumps(config))}",
         "--storage.tsdb.path=/tmp/prometheus",
         f"--web.listen-address={SERVER}",

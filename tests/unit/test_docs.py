@@ -9,8 +9,10 @@ import sys
 import tomllib
 
 import pytest
+import yaml
 
 from devhook import __version__
+from devhook.agent.metrics import GAUGES as AGENTS_GAUGES
 from devhook.checks.verdict import verdict
 from devhook.cli.parser import SCHEMAS as SCHEMA_NAMES
 from devhook.cli.parser import build_parser
@@ -129,7 +131,18 @@ def test_walkthrough_shows_the_family_that_the_tests_run():
 def test_every_metric_is_listed():
     listed = re.findall(r"(?m)^\| `devhook_(\w+)`", page("metrics.md"))
 
-    assert sorted(listed) == sorted([*gauges(), "refusals_total", "findings_total"])
+    assert sorted(listed) == sorted([*gauges(), *AGENTS_GAUGES, "refusals_total", "findings_total"])
+
+
+def test_every_alert_is_listed_with_how_long_it_waits():
+    rules = yaml.safe_load((REPO / "packaging/helm/devhook/files/alerts.yaml").read_text())["groups"][0][
+        "rules"
+    ]
+    listed = re.findall(
+        r"(?m)^\| `(Devhook\w+)` \|[^|]+\| (?:(\d+) minutes )?\|$", page("kubernetes-nodes.md")
+    )
+
+    assert dict(listed) == {rule["alert"]: rule.get("for", "").removesuffix("m") for rule in rules}
 
 
 def test_chart_has_this_version_and_this_policys_schema():

@@ -8,6 +8,15 @@ from prometheus_client.registry import Collector
 from devhook.agent.node_condition import NodeCondition
 from devhook.agent.plugin import Plugin
 
+GAUGES = {
+    "agent_ready": "1 while new containers get the hook.",
+    "containers_started_unchecked": "Running containers that needed the hook and had none.",
+    "containers_unchecked": "Running containers that the agent cannot check.",
+    "node_fault": "1 while the node's condition is true.",
+    "node_tainted": "1 while the node has devhook's taint.",
+    "node_taint_withheld": "1 while the cap keeps that taint off it.",
+}
+
 
 class AgentCollector(Collector):
     def __init__(self, devices: Collector, plugin: Plugin, condition: NodeCondition) -> None:
@@ -16,12 +25,12 @@ class AgentCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._devices.collect()
         (late, unchecked), taint = self._plugin.running.counts(), self._condition.taint
-        for name, text, value in (
-            ("agent_ready", "1 while new containers get the hook.", self._plugin.is_ready()),
-            ("containers_started_unchecked", "Running containers that needed the hook and had none.", late),
-            ("containers_unchecked", "Running containers that the agent cannot check.", unchecked),
-            ("node_fault", "1 while the node's condition is true.", self._condition.is_faulty is True),
-            ("node_tainted", "1 while the node has devhook's taint.", bool(taint and taint.is_on)),
-            ("node_taint_withheld", "1 while the cap keeps that off.", bool(taint and taint.is_withheld)),
-        ):
-            yield GaugeMetricFamily(f"devhook_{name}", text, value)
+        values = {
+            "agent_ready": self._plugin.is_ready(),
+            "containers_started_unchecked": late,
+            "containers_unchecked": unchecked,
+            "node_fault": self._condition.is_faulty is True,
+            "node_tainted": bool(taint and taint.is_on),
+            "node_taint_withheld": bool(taint and taint.is_withheld),
+        }
+        yield from (GaugeMetricFamily(f"devhook_{name}", GAUGES[name], each) for name, each in values.items())

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 MACHINE = os.uname().machine
 
-TRIPLETS = ("x86_64-linux-gnu", "aarch64-linux-gnu", "powerpc64le-linux-gnu")
+_TRIPLETS = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu", "ppc64le": "powerpc64le-linux-gnu"}
+# This machine's comes first, since a host can have another's libraries too. A snapshot may be of any.
+TRIPLETS = [_TRIPLETS[machine] for machine in sorted(_TRIPLETS, key=lambda machine: machine != MACHINE)]
 # ELF's number for the machine, and ldconfig's flags for its libraries. An unlisted machine accepts any.
 _ELF_MACHINE, CACHE_FLAGS = {
     "x86_64": (62, 0x303),

@@ -56,7 +56,6 @@ def test_gpus_that_are_its_own_or_no_ones_or_that_it_did_not_ask_for_draw_nothin
         pod(3, variables=[VARIABLE], offered=KEYS[:3]),
         pod(0, 1, promised=KEYS[:1], own=KEYS[:1], offered=KEYS),
         pod(promised=["0000:1c:00.0", "another plugin's"]),
-        pod(value="none", promised=KEYS[:1], own=KEYS[:1]),
         exporter,
     ):
         assert warned(bundle.run()) == []
@@ -72,6 +71,15 @@ def test_pod_that_lacks_the_gpu_that_it_was_allocated_is_told_of_the_runtime_cla
     machine.set_policy("enforce = false\n")
     bundle.start()
     assert machine.json("ps")["containers"] == []
+
+
+def test_pod_whose_own_variable_has_replaced_the_plugins_is_told_to_take_it_out(pod):
+    allocation = {"promised": KEYS[1:2], "own": KEYS[1:2], "variables": [VARIABLE], "offered": KEYS}
+    more, other = pod(0, 1, value="void", **allocation), pod(0, value="void", **allocation)
+    other.hooks["createContainer"] = [{"path": "/bin/true", "args": ["nvidia-ctk"]}]
+
+    assert "or take the variable out of the pod's env" in warnings(more.run())[0]
+    assert "try: take the variable out of the pod's env" in refusal(other.run())
 
 
 def test_with_no_word_of_an_allocation_both_remedies_are_given(pod):
@@ -102,12 +110,12 @@ def test_libraries_of_another_version_fail_doctor_drain_the_node_and_refuse_a_po
 
 def test_they_spare_a_pod_with_the_right_libcuda_with_no_gpu_or_with_every_device(machine, pod):
     load_module(machine)
-    mended = pod(0)
-    library = f"{mended.rootfs}/usr/lib64/libcuda.so"
-    machine.write(f"{library}.570.86.15", machine.path("/usr/lib64/libcuda.so.550.54.15").read_bytes())
-    machine.path(f"{library}.1").symlink_to("libcuda.so.570.86.15")
+    linked, by_cdi, library = pod(0), pod(0), machine.path("/usr/lib64/libcuda.so.550.54.15").read_bytes()
+    machine.write(f"{by_cdi.rootfs}/usr/lib64/libcuda.so.570.86.15", library)
+    machine.write(f"{linked.rootfs}/usr/lib64/driver/libcuda.so.570.86.15", library)
+    machine.path(f"{linked.rootfs}/usr/lib64/libcuda.so.1").symlink_to("driver/libcuda.so.570.86.15")
 
-    for bundle in (mended, pod(value="all"), pod(value="all").privileged().bind("/dev")):
+    for bundle in (linked, by_cdi, pod(value="all"), pod(value="all").privileged().bind("/dev")):
         assert warned(bundle.run()) == []
 
 
@@ -116,3 +124,19 @@ def test_libraries_that_devhook_does_not_find_drain_no_node_and_refuse_no_pod(ma
 
     assert machine.devhook("slurm", "health", "--no-drain").returncode == 0
     assert warned(pod(0).run()) == []
+
+
+def test_node_whose_gpus_all_await_their_driver_is_not_called_broken(machine):
+    script = "from devhook.agent.node_condition import judge; print(*judge()[:2])"
+    machine.set_policy("expect.nvidia = 4\n")
+
+    def condition():
+        return machine.run(machine.python, "-B", "-c", script, check=True).stdout.split()
+
+    for count, gpu in enumerate(gpu_node().nvml, 1):
+        machine.path(f"/sys/bus/pci/devices/{gpu['bdf']}/driver").unlink()
+        machine.run("rm", "-r", f"/proc/driver/nvidia/gpus/{gpu['bdf']}", check=True)
+        assert condition() == (["True", "DeviceBroken"] if count < 4 else ["Unknown", "DriverNotLoaded"])
+
+    machine.path("/dev/infiniband/uverbs0").unlink()
+    assert condition() == ["True", "DeviceBroken"]

@@ -1,14 +1,18 @@
-# For `promtool test rules`. In each case node a has the trouble, and node b has not, or not for long.
+# For `promtool test rules`. Nodes a and c have trouble, and node b has none, or not for long.
 rule_files: [../../packaging/helm/devhook/files/alerts.yaml]
 tests:
   - interval: 1m
     input_series:
-      - {series: 'devhook_node_fault{node="a"}', values: 1x20}
-      - {series: 'devhook_node_fault{node="b"}', values: 0x8 1 1 0x9}
-      - {series: 'devhook_node_taint_withheld{node="a"}', values: 1x20}
-      - {series: 'devhook_node_taint_withheld{node="b"}', values: 0x20}
-      - {series: 'devhook_device_state{node="a", device="mlx5_0", state="degraded"}', values: 1x20}
-      - {series: 'devhook_device_state{node="b", device="mlx5_0", state="ok"}', values: 1x20}
+      - {series: 'devhook_node_fault{node="a"}', values: 1x40}
+      - {series: 'devhook_node_fault{node="b"}', values: 0x8 1 1 0x29}
+      - {series: 'devhook_node_taint_withheld{node="a"}', values: 1x40}
+      - {series: 'devhook_node_taint_withheld{node="b"}', values: 0x40}
+      - {series: 'devhook_device_state{node="a", device="mlx5_0", state="broken"}', values: 1x40}
+      - {series: 'devhook_device_state{node="c", device="mlx5_0", state="degraded"}', values: 1x40}
+      - {series: 'devhook_node_tainted{node="a"}', values: 1x40}
+      - {series: 'devhook_node_tainted{node="b"}', values: 0x40}
+      - {series: 'devhook_node_tainted{node="c"}', values: 1x40}
+      - {series: 'devhook_device_state{node="b", device="mlx5_0", state="ok"}', values: 1x40}
     alert_rule_test:
       - {eval_time: 1m, alertname: DevhookNodeFault}
       - eval_time: 10m
@@ -25,13 +29,20 @@ tests:
             exp_annotations:
               summary: a has a dead device, and still gets pods
               description: As many nodes as the cap allows are tainted. Look for a common cause before you raise it.
-      - {eval_time: 10m, alertname: DevhookDeviceDegraded}
       - eval_time: 20m
+        alertname: DevhookTaintLeft
+        exp_alerts:
+          - exp_labels: {node: c, severity: warning}
+            exp_annotations:
+              summary: c is tainted, and has no known fault
+              description: Its condition is Unknown, or its agent may no longer take the taint off.
+      - {eval_time: 20m, alertname: DevhookDeviceDegraded}
+      - eval_time: 35m
         alertname: DevhookDeviceDegraded
         exp_alerts:
-          - exp_labels: {node: a, device: mlx5_0, state: degraded, severity: warning}
+          - exp_labels: {node: c, device: mlx5_0, state: degraded, severity: warning}
             exp_annotations:
-              summary: mlx5_0 on a is degraded
+              summary: mlx5_0 on c is degraded
               description: "`devhook doctor` in that node's agent says why."
   - interval: 1m
     input_series:
@@ -98,3 +109,19 @@ tests:
             exp_annotations:
               summary: The policy on a has an error
               description: "`devhook doctor` in that node's agent names it."
+  # Both nodes have an agent, then one, and then neither, with no count of nodes.
+  - interval: 1m
+    input_series:
+      - {series: 'kube_daemonset_status_desired_number_scheduled{daemonset="devhook"}', values: 2x40 stale}
+      - {series: 'up{job="devhook", node="a"}', values: 1x20 stale}
+      - {series: 'up{job="devhook", node="b"}', values: 1x40 stale}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: DevhookAgentsMissing}
+      - eval_time: 40m
+        alertname: DevhookAgentsMissing
+        exp_alerts: &missing
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Some nodes have no agent, so their containers start unchecked
+              description: The DaemonSet's Events, or those of its pods, say why.
+      - {eval_time: 70m, alertname: DevhookAgentsMissing, exp_alerts: *missing}

@@ -213,7 +213,15 @@ class Pod:
     """It has the simulated host's /sys, since a fresh one would be the real machine's."""
 
     def __init__(
-        self, cluster, resource=None, namespace="default", image=JOB, resources=None, runtime=None, **env
+        self,
+        cluster,
+        resource=None,
+        namespace="default",
+        image=JOB,
+        resources=None,
+        runtime=None,
+        command=None,
+        **env,
     ):
         self.cluster, self.namespace, self.name = cluster, namespace, f"job-{os.urandom(3).hex()}"
         resources = dict(resources or {})
@@ -222,6 +230,7 @@ class Pod:
             "name": "main",
             "image": image,
             "imagePullPolicy": "Never",
+            "command": command and ["sh", "-c", command],
             "env": [{"name": name, "value": value} for name, value in env.items()],
             "resources": resources,
             "volumeMounts": [{"name": "sys", "mountPath": "/sys", "readOnly": True}],

@@ -373,6 +373,7 @@ def test_helm_rejects_a_mistake_in_the_policy_and_takes_the_values_for_openshift
     assert "memlock" in rendered("--set=policy.checks.memlock=refuze").stderr
     in_pool = '--set-json=pools.a={"nodeSelector": {}, "policy": {"enforse": true}}'
     assert "enforse" in rendered(in_pool).stderr and "maxNodes" in rendered("--set=taint.maxNodes=10%").stderr
+    assert "--reset-then-reuse-values" in rendered("--set=taint=null,monitoring=null").stderr
     assert "in quotes" in rendered("--set-json=image.tag=20261229").stderr
     assert "image.repository" in chart.helm("template", chart.path, check=False).stderr
     manifests = rendered(

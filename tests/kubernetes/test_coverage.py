@@ -132,14 +132,37 @@ def test_agent_that_hangs_is_restarted_and_then_checks_what_has_started_meanwhil
     eventually(lambda: not chart.gauge("containers_started_unchecked"), "the count to fall")
 
 
+def test_second_agent_fails_no_creation(chart, cluster):
+    """As during an upgrade. This one runs on the host, from source."""
+    chart.apply(PLAIN)
+    node = cluster.node
+    node.start("agent", node.python, "-B", "-m", "devhook", "agent", "--listen=9480")
+    try:
+        eventually(lambda: chart.fetch("/ready", "127.0.0.1:9480"), "it to connect")
+        pod = Pod(cluster, GPU, runtime=GPU_CLASS).running()
+        assert len(pod.hooks()) == 1 and "Failed" not in pod.kubectl("describe", "pod", pod.name).stdout
+
+        chart.uninstall()
+        assert "rdma_cm is missing" in Pod(cluster, PARTIAL).refusal()
+    finally:
+        node.stop("agent")
+
+
 def test_pods_from_before_the_chart_are_checked_and_told_what_they_did_not_get(chart, cluster):
     chart.apply(PLAIN)
     hooked = Pod(cluster, GPU, runtime=GPU_CLASS).running()
     chart.uninstall()
+    jailed = Pod(
+        cluster, WHOLE, command="mkdir /jail; cp -a /bin /jail; exec chroot /jail sleep 9999"
+    ).running()
     unserved = Pod(cluster, namespace="team-a", MELLANOX_VISIBLE_DEVICES="0").running()
 
     chart.apply(PLAIN | {"allow_namespaces": ["team-a"]})
 
     assert TOO_LATE in unserved.await_event("DeviceWarning", "uverbs0 is missing in the container")[0]
-    eventually(lambda: hooked.name in chart.holders(), "the first to be listed again")
-    assert unserved.name not in chart.holders() and hooked.events() == [] and usable(unserved.exec()) == set()
+    eventually(lambda: {hooked.name, jailed.name} <= chart.holders().keys(), "the others to be listed")
+    assert (
+        unserved.name not in chart.holders()
+        and hooked.events() == jailed.events() == []
+        and usable(unserved.exec()) == set()
+    )

@@ -131,6 +131,21 @@ def test_turning_the_taint_off_frees_a_node_that_is_still_broken(chart, cluster)
     )
 
 
+def test_taint_that_a_rollback_leaves_is_reported(chart, cluster):
+    chart.apply(PLAIN | {"enforce": True})
+    chart.apply(PLAIN, **TAINTING)
+
+    with cluster.without(SECOND_ADAPTER):
+        eventually(lambda: tainted(cluster), "the taint", 20)
+        chart.helm("rollback", "devhook", "--wait")
+    chart.values = {"rolled": "back"}
+
+    command = f"kubectl taint node {NAME} {TAINT['key']}-"
+    eventually(lambda: command in cluster.kubectl("describe", "node", NAME).stdout, "an Event")
+    eventually(lambda: len(chart.agents()) == 1 and chart.gauge("node_tainted"), "the metric")
+    cluster.kubectl(*command.split()[1:])
+
+
 def test_cap_holds_when_every_node_breaks_at_once(chart, cluster, add_nodes):
     names = [f"other{number}" for number in range(8)]
     add_nodes(*names)
@@ -165,8 +180,8 @@ def test_cap_holds_when_every_node_breaks_at_once(chart, cluster, add_nodes):
     cluster.kubectl(
         "patch", "configmap", "many-tainted", "-p", json.dumps({"data": {deleted: "2020-01-01T00:00:00Z"}})
     )
-    eventually(lambda: cluster.get("daemonset", "many")["status"]["desiredNumberScheduled"] == 7, "the count")
     add_nodes("other8")
+    eventually(lambda: len(cluster.get("pods", "-l", "stand-in=agent")["items"]) == 9, "an agent for it")
     eventually(lambda: cluster.get("daemonset", "many")["status"]["desiredNumberScheduled"] == 8, "the count")
     assert len(follow(99, "true", *(waiting - most))) == 4
     assert len(follow(1, "true", *tainted(cluster))) == 1

@@ -1,8 +1,10 @@
 """The agent's answers to a stand-in runtime, for what tests/kubernetes cannot make a real one do."""
 
 import os
+import signal
 import socket
 import struct
+import subprocess
 import sys
 import threading
 
@@ -16,8 +18,10 @@ from devhook.agent.pod_container import PodContainer
 from devhook.agent.policies import ChartPolicy
 from devhook.errors import BadInput
 from devhook.linux.events import Watcher
+from devhook.model.allocation import ALLOCATION, Allocation
 from devhook.policy import CLUSTER_POLICY, load_policy
 from devhook.records import agents
+from devhook.records.messages import record_refusal
 from tests.support.machine import GUARD
 from tests.support.waiting import eventually
 
@@ -98,17 +102,51 @@ def test_hook_goes_once_to_every_container(runtime, container, hooks):
 
 
 @pytest.mark.parametrize("method", ["StateChange", "PostCreateContainer"])
-def test_container_with_no_device_goes_without_the_hook_once_the_runtime_has_turned_it_down(runtime, method):
+def test_container_with_no_device_goes_without_the_hook_only_while_a_ban_may_have_stopped_it(
+    runtime, daemon, method
+):
     def hooks(name, **container):
-        return len(runtime.create(name=name, **container).hooks.createRuntime)
+        return len(runtime.create(id=name, name=name, **container).hooks.createRuntime)
 
-    assert [hooks("plain"), hooks("plain"), hooks("other")] == [1, 0, 1]
+    def created(name, **container):
+        parts = {"pod": {"namespace": "default"}, "container": {"name": name, **container}}
+        message = NRI.Change(event=5, **parts) if method == "StateChange" else NRI.Creation(**parts)
+        runtime.call(method, message.SerializeToString())
+
+    assert [hooks("plain"), hooks("plain"), hooks("other"), hooks("refused")] == [1, 0, 1, 1]
     assert [hooks("holder", **HOLDING), hooks("holder", **HOLDING)] == [1, 1]
+    record_refusal({"container": "refused"}, "", [])
+    assert hooks("refused") == 1
 
-    parts = {"pod": {"namespace": "default"}, "container": {"name": "plain"}}
-    created = NRI.Change(event=5, **parts) if method == "StateChange" else NRI.Creation(**parts)
-    runtime.call(method, created.SerializeToString())
+    created("plain")
+    assert [hooks("plain"), hooks("plain")] == [1, 0]
+    created("other", hooks=adjustment.hook_only("/opt/devhook").hooks)
     assert hooks("plain") == 1
+
+
+@pytest.mark.parametrize(
+    ("holders", "is_set"), [([], True), (["container"], False), (["container", "pod"], True)]
+)
+def test_allocation_is_told_unless_another_agent_has_told_it(holders, is_set):
+    notes = {name: [{"key": ALLOCATION}] * (name in holders) for name in ("pod", "container")}
+    pod, container = NRI.Pod(annotations=notes["pod"]), NRI.Container(annotations=notes["container"])
+
+    assert bool(adjustment.adjustment(pod, container, "/guard", Allocation(("a",)), 0).annotations) == is_set
+
+
+def test_container_is_not_checked_by_the_host_process_that_stands_for_its_vm(runtime, tmp_path):
+    shim = subprocess.Popen(
+        ["containerd-shim-kata-v2", "-c", "sleep 60 & echo $!; wait"],
+        executable="/bin/sh",
+        stdout=subprocess.PIPE,
+    )
+    with shim:
+        started = NRI.Creation(container={"id": "vm", "pid": int(shim.stdout.readline()), **HOLDING})
+        runtime.call("PostStartContainer", started.SerializeToString())
+        runtime.plugin.running.check_new(None)
+        os.kill(started.container.pid, signal.SIGKILL)
+
+    assert runtime.plugin.running.counts() == (0, 0)
 
 
 def test_container_with_a_device_that_cannot_be_checked_is_counted_until_it_is_removed(runtime):

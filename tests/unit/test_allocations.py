@@ -24,6 +24,7 @@ def allocate(tmp_path, monkeypatch):
         entry = {"PodUID": pod, "ContainerName": container, "DeviceIDs": {"-1": ids}}
         entry["AllocResp"] = base64.b64encode(answer).decode() or None
         offered = {"a/gpu": [f"{FIRST}::0", f"{FIRST}::1", SECOND], "a/shared": ["0", "1"], "a/gone": None}
+        offered["a/memory"] = [f"{FIRST}-megabyte-{number}" for number in range(999)]
         data = {"PodDeviceEntries": [entry], "RegisteredDevices": offered}
         (tmp_path / "checkpoint").write_text(json.dumps({"Data": data}))
 
@@ -41,7 +42,7 @@ def allocation(*values, known=None, **container):
 def test_container_is_promised_what_the_plugins_variable_names_or_else_its_ids(allocate, value, promised):
     allocate(f"{FIRST}::1", value=value)
 
-    found = allocation("all", value or "void")
+    found = allocation("all", value) if value else allocation()
 
     assert (found.promised, found.variables, found.offered) == ((promised,), (), ())
 
@@ -60,6 +61,20 @@ def test_nothing_is_compared_for_nodes_alone_for_no_request_or_for_an_allocator(
     sockets = [{"source": "/var/snap/kubelet/pod-resources/kubelet.sock"}]
 
     assert allocation() == allocation("none") == allocation("all", mounts=sockets) == Allocation()
+
+
+def test_container_that_declines_its_gpu_is_promised_none(allocate):
+    allocate(FIRST, value=FIRST)
+
+    assert allocation(FIRST, "void") == allocation(FIRST, "none") == Allocation()
+
+
+def test_variable_that_no_vendors_runtime_acts_on_takes_nothing(allocate):
+    allocate(FIRST, pod="another's")
+
+    assert (
+        allocations.Allocations().of(POD, NRI.Container(env=["MELLANOX_VISIBLE_DEVICES=all"])) == Allocation()
+    )
 
 
 def test_without_a_device_plugin_the_cluster_offers_what_it_has_given_any_ordinary_container(allocate):

@@ -36,7 +36,9 @@ def adjustment(pod: Any, container: Any, guard: str, allocation: Allocation, run
     config, env = _as_config(container), parse_env(container.env)
     has_hook = any(map(is_our_hook, config.hooks))
     adjust = NRI.Adjustment() if has_hook else hook_only(guard)
-    if any(allocation):
+    # The runtime fails a creation in which two agents set it, as in an upgrade. A pod's own is replaced.
+    is_set, is_pods = (any(note.key == ALLOCATION for note in each.annotations) for each in (container, pod))
+    if any(allocation) and (is_pods or not is_set):
         adjust.annotations.add(key=ALLOCATION, value=json.dumps(allocation._asdict()))
     if not _shows_a_device(env, target := _target(pod, config)):
         return adjust

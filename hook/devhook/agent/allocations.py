@@ -10,7 +10,7 @@ from typing import Any
 
 from devhook.agent.log import log
 from devhook.agent.messages import KUBELET
-from devhook.families import key_of, node_prefixes
+from devhook.families import FAMILIES, key_of, node_prefixes
 from devhook.linux.files import exists, read_bytes
 from devhook.model import Json
 from devhook.model.allocation import Allocation
@@ -20,6 +20,10 @@ from devhook.request import Request, parse_env
 CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 # Whoever mounts one of the kubelet's directories of sockets allocates devices or watches them all.
 _OF_ALLOCATORS = ("device-plugins", "pod-resources", "plugins_registry")
+# The variables that a vendor's runtime acts on.
+_OF_TOOLS = [name for family in FAMILIES if family.tool.runtimes for name in family.variables]
+# A resource that has more stands for shares of something, such as megabytes of a GPU's memory.
+_MOST_DEVICES = 256
 
 
 class Allocations:
@@ -43,18 +47,23 @@ class Allocations:
         own, promised, by_plugins = _nodes(container), set[str](), set[tuple[str, str]]()
         for entry in (each for each in data.get("PodDeviceEntries") or () if each["PodUID"] == pod.uid):
             answer = KUBELET.Answer.FromString(base64.b64decode(entry["AllocResp"] or ""))
-            ids, env = _keys(entry["DeviceIDs"]), {variable.key: variable.value for variable in answer.env}
+            ids, given = _keys(entry["DeviceIDs"]), {variable.key: variable.value for variable in answer.env}
             # A plugin that has a scheduler of its own may name other devices than the kubelet has picked.
-            named = {k for each in Request(env).selections.values() for k in each.named if isinstance(k, str)}
+            named = {
+                k for each in Request(given).selections.values() for k in each.named if isinstance(k, str)
+            }
             own |= ids | named | {node.path for node in answer.nodes}
             if entry["ContainerName"] == container.name:
                 promised |= set() if answer.nodes else named or ids
-                by_plugins.update(env.items())
-        variables = [
-            name
-            for name, selection in Request(parse_env(container.env)).selections.items()
-            if not (selection.none or (name, selection.value) in by_plugins or _is_allocator(container))
-        ]
+                by_plugins.update(given.items())
+        env = parse_env(container.env)
+        asking = {name: each.value for name, each in Request(env).selections.items() if not each.none}
+        variables = [name for name in _OF_TOOLS if name in asking and (name, asking[name]) not in by_plugins]
+        if _is_allocator(container):
+            variables = []
+        # It has a vendor's tool give it nothing, so it may only be reserving the device.
+        if any(name in env and name not in asking for name in _OF_TOOLS):
+            promised = set()
         offered = _keys(data.get("RegisteredDevices")) | self._handed_out if variables else set()
         if not (promised or offered):
             return Allocation()
@@ -63,8 +72,8 @@ class Allocations:
 
 def _keys(ids: Json | None) -> set[str]:
     """A plugin's own count of its devices is not devhook's index."""
-    keys = (key_of(each) for group in (ids or {}).values() for each in group or ())
-    return {key for key in keys if isinstance(key, str)}
+    groups = (set(map(key_of, group or ())) for group in (ids or {}).values())
+    return {key for keys in groups if len(keys) <= _MOST_DEVICES for key in keys if isinstance(key, str)}
 
 
 def _nodes(container: Any) -> set[str]:

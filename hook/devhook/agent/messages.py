@@ -66,6 +66,7 @@ NRI = define(
             "name": (2, "string"),
             "uid": (3, "string"),
             "namespace": (4, "string"),
+            "annotations": (6, "Variable[]"),
             "runtime_handler": (7, "string"),
         },
         "Container": {
@@ -73,6 +74,7 @@ NRI = define(
             "pod_id": (2, "string"),
             "name": (3, "string"),
             "state": (4, "int32"),
+            "annotations": (6, "Variable[]"),
             "env": (8, "string[]"),
             "mounts": (9, "Mount[]"),
             "hooks": (10, "Hooks"),

@@ -30,7 +30,7 @@ class AgentCollector(Collector):
             "containers_started_unchecked": late,
             "containers_unchecked": unchecked,
             "node_fault": self._condition.is_faulty is True,
-            "node_tainted": bool(taint and taint.is_on),
-            "node_taint_withheld": bool(taint and taint.is_withheld),
+            "node_tainted": taint.is_on,
+            "node_taint_withheld": taint.is_withheld,
         }
         yield from (GaugeMetricFamily(f"devhook_{name}", GAUGES[name], each) for name, each in values.items())

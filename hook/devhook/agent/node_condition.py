@@ -8,7 +8,7 @@ from devhook.agent.cluster import Cluster, Condition
 from devhook.agent.log import log
 from devhook.agent.taint import Taint
 from devhook.errors import BadInput, Problem, explain
-from devhook.families import FAMILIES
+from devhook.families import FAMILIES, family_named
 from devhook.health import memory
 from devhook.host import Host
 from devhook.inventory import Inventory
@@ -27,11 +27,12 @@ DIRECTORIES = [
     *(each.node_directory for each in FAMILIES if each.node_directory),
 ]
 _TIME_LIMIT = 60
+_NO_DRIVER = "DriverNotLoaded"
 _HEARTBEAT, _ASK_FOR_A_PLACE = 300, 60
 
 
 class NodeCondition:
-    def __init__(self, cluster: Cluster, taint: Taint | None) -> None:
+    def __init__(self, cluster: Cluster, taint: Taint) -> None:
         self._cluster, self.taint = cluster, taint
         # None while there is no telling.
         self.is_faulty: bool | None = None
@@ -44,17 +45,17 @@ class NodeCondition:
             condition = Condition(*run_in_child(lambda: tuple(judge()), _TIME_LIMIT))
         except OSError as error:
             condition = Condition("Unknown", "CheckFailed", explain(error))
-        self.is_faulty = {"True": True, "False": False}.get(condition.status)
+        # A taint would keep the driver's own pod away, and no device plugin offers such a node's devices.
+        is_in_doubt = condition.status == "Unknown" and condition.reason != _NO_DRIVER
+        self.is_faulty = None if is_in_doubt else condition.status == "True"
         with self._publishing:
             last, when = self._published
-            awaits_place = self.taint and self.taint.is_withheld
-            pause = _ASK_FOR_A_PLACE if awaits_place else _HEARTBEAT
+            pause = _ASK_FOR_A_PLACE if self.taint.is_withheld else _HEARTBEAT
             if self._stopped or (condition == last and time.monotonic() < when + pause):
                 return
             self._published = None, 0
             self._cluster.set_condition(condition)
-            if self.taint:
-                self.taint.follow(self.is_faulty)
+            self.taint.follow(self.is_faulty)
             self._published = condition, time.monotonic()
         if condition != last:
             log.info("node condition", **condition._asdict())
@@ -65,10 +66,10 @@ class NodeCondition:
 
     def withdraw(self, for_good: bool) -> None:
         """No one now vouches for a healthy node. A broken one stays so until an agent finds it mended."""
-        if for_good and self.taint:
-            self.taint.follow(False)
         if for_good or self.is_faulty is False:
             self._cluster.remove_condition()
+        if for_good:
+            self.taint.follow(False)
 
 
 def judge() -> Condition:
@@ -77,11 +78,17 @@ def judge() -> Condition:
         policy = load_policy()
     except BadInput as error:
         return Condition("Unknown", "PolicyError", str(error))
-    faults, doubts, _ = examine(Survey(Inventory(Host()), policy, makes_nodes=True), with_expect=True)
+    survey = Survey(Inventory(Host()), policy, makes_nodes=True)
+    # An operator's pod may yet load it, as on every new node.
+    unloaded = [s for s in survey.families if not s.scan.devices and any(d.faults for d in s.held)]
+    survey.families = [seen for seen in survey.families if seen not in unloaded]
+    faults, doubts, _ = examine(survey, with_expect=True)
     if faults:
         return Condition("True", "DeviceBroken", _listed(faults))
     if doubts:
         return Condition("Unknown", "DeviceUnreadable", _listed(doubts))
+    if nouns := " or ".join(family_named(seen.grant.family).noun for seen in unloaded):
+        return Condition("Unknown", _NO_DRIVER, f"no {nouns} has its driver")
     return Condition("False", "DevicesWhole", "devhook finds no fault in a device")
 
 

@@ -15,6 +15,7 @@ from devhook.agent.messages import NRI
 from devhook.agent.pod_container import PodContainer
 from devhook.agent.running import Running
 from devhook.agent.tasks import watched
+from devhook.agent.unseen_ban import UnseenBan
 from devhook.agent.validator import hook_ban
 from devhook.agent.wire import Call, Wire
 from devhook.errors import BadInput, Problem, explain
@@ -39,8 +40,7 @@ class Plugin:
         self._socket_path, self._guard, self._take_over = socket_path, guard, take_over
         self._allocations = Allocations()
         self.running = Running(self._allocations)
-        # Those whose last creation the runtime has not seen through.
-        self._unconfirmed: OrderedDict[PodContainer, None] = OrderedDict()
+        self._unseen_ban = UnseenBan()
         # By id. A refused container is gone before its record is read, so they lapse only by age.
         self.containers: OrderedDict[str, PodContainer] = OrderedDict()
         self.is_connected = False
@@ -76,6 +76,7 @@ class Plugin:
 
     def _forget_runtime(self) -> None:
         self.is_connected, self.ban, self._pods, self._found = False, "", {}, []
+        self._unseen_ban = UnseenBan()
 
     def _connect(self, stack: ExitStack) -> socket.socket:
         connection = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -133,6 +134,7 @@ class Plugin:
             found = [(self._pods[each.pod_id], each) for each in self._found if each.pod_id in self._pods]
             for pod, container in found:
                 self._remember(pod, container)
+                self._allocations.note(container)
             self.running.replace([(pod, each) for pod, each in found if each.state == _RUNNING])
             self._pods, self._found, self.is_connected = {}, [], True
         return NRI.SnapshotAnswer(more=snapshot.more)
@@ -140,7 +142,7 @@ class Plugin:
     def _follow(self, event: int, change: Any) -> None:
         pod, container = change.pod, change.container
         if event == _CREATED:
-            self._unconfirmed.pop(PodContainer.of(pod, container), None)
+            self._unseen_ban.created(pod, container)
         elif event == _STARTED:
             self._remember(pod, container)
             self.running.add(pod, container)
@@ -152,26 +154,18 @@ class Plugin:
             creation = NRI.Creation.FromString(payload)
             pod, container = creation.pod, creation.container
             self._remember(pod, container)
-            adjust = adjustment(
-                pod, container, self._guard, self._allocations.of(pod, container), wire.runtime_pid
-            )
-            # A validator that bans hooks unbeknown to the agent must not stop every container of the node.
-            if (whose := PodContainer.of(pod, container)) in self._unconfirmed and not shows_a_device(
-                pod, container
-            ):
+            allocation = self._allocations.of(pod, container)
+            self._allocations.note(container)
+            adjust = adjustment(pod, container, self._guard, allocation, wire.runtime_pid)
+            was_stopped = self._unseen_ban.may_have_stopped(pod, container)
+            if was_stopped and not (allocation.promised or shows_a_device(pod, container)):
                 adjust.ClearField("hooks")
-            _keep(self._unconfirmed, whose, None)
             return adjust
         except Exception as error:
             log.error("cannot tell what a container has, so it gets only the hook", error=repr(error))
             return hook_only(self._guard)
 
     def _remember(self, pod: Any, container: Any) -> None:
-        _keep(self.containers, container.id, PodContainer.of(pod, container))
-        self._allocations.note(container)
-
-
-def _keep(table: OrderedDict[Any, Any], key: object, value: object) -> None:
-    table[key] = value
-    if len(table) > _REMEMBERED:
-        table.popitem(last=False)
+        self.containers[container.id] = PodContainer.of(pod, container)
+        if len(self.containers) > _REMEMBERED:
+            self.containers.popitem(last=False)

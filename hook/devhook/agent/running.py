@@ -9,14 +9,13 @@ from devhook.agent.cluster import Cluster
 from devhook.agent.log import log
 from devhook.agent.pod_container import PodContainer
 from devhook.agent.policies import overruled
-from devhook.callers.running import RunningContainer
+from devhook.callers.running import RunningContainer, is_a_guests
 from devhook.linux.child import run_in_child
 from devhook.linux.process import start_time
 from devhook.oci.caller import is_for_guests
 from devhook.policy import usable_policy
+from devhook.records.history import is_recorded
 from devhook.records.messages import WARNINGS
-from devhook.records.reading import read_records
-from devhook.records.schemas import GRANT, MESSAGE
 
 _TIME_LIMIT = 60
 
@@ -40,7 +39,7 @@ class Running:
         self._unhooked: dict[str, _Started] = {}
 
     def add(self, pod: Any, container: Any) -> None:
-        if not is_for_guests(pod.runtime_handler):
+        if not (is_for_guests(pod.runtime_handler) or is_a_guests(container.pid)):
             with self._lock:
                 self._due[container.id] = _Started(pod, container, start_time(container.pid))
             self._news.set()
@@ -109,12 +108,6 @@ class Running:
         if not running.hook:
             self._unhooked[running.name] = started
         # A hook does nothing while devhook is uninstalled, and its records go with that.
-        if not _is_recorded(running.name):
+        if not is_recorded(running.name, "grants", WARNINGS):
             run_in_child(lambda: running.check(usable_policy()), _TIME_LIMIT)
         return overruled(running, _TIME_LIMIT)
-
-
-def _is_recorded(container: str) -> bool:
-    kinds = ("grants", GRANT), (WARNINGS, MESSAGE)
-    records = (stored.record for kind in kinds for stored in read_records(0, *kind, container.encode()))
-    return any(record["id"] == container for record in records)

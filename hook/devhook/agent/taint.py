@@ -14,7 +14,8 @@ _GRACE = 300
 
 
 class Taint:
-    def __init__(self, cluster: Cluster, daemon_set: str, max_nodes: int) -> None:
+    def __init__(self, cluster: Cluster, daemon_set: str, max_nodes: int | None) -> None:
+        """With None it is turned off, and the chart has made no ConfigMap."""
         self._cluster, self._daemon_set, self._max_nodes = cluster, daemon_set, max_nodes
         self.is_on = False
         # The node has a fault, and the cap has been reached.
@@ -24,27 +25,42 @@ class Taint:
         """A doubt neither taints a node nor frees it."""
         cluster, node = self._cluster, self._cluster.node
         self.is_on = cluster.is_tainted(node)
-        is_wanted = self.is_on if is_faulty is None else is_faulty
-        places, version = cluster.places(self._daemon_set)
-        cap = self._cap() if is_wanted else 0
-        holders = self._with_own_place(places, cap) if cap else {}
-        if node in holders and holders != places:
-            cluster.change_places(self._daemon_set, dict.fromkeys(places) | holders, version)
-        has_place = node in sorted(holders, key=lambda name: (holders[name], name))[:cap]
-        if has_place != self.is_on:
-            cluster.set_taint(has_place)
-            self.is_on = has_place
-            log.info("taint", key=TAINT, on=has_place)
-        if not has_place and node in places:
+        cap = self._cap() if (self.is_on if is_faulty is None else is_faulty) else 0
+        holders = self._take_place(cap) if cap else []
+        self.is_withheld = bool(cap) and node not in holders
+        if (node in holders) != self.is_on:
+            self._switch()
+        if not self.is_on and self._max_nodes is not None and node in cluster.places(self._daemon_set)[0]:
             cluster.change_places(self._daemon_set, {node: None})
-        was_withheld, self.is_withheld = self.is_withheld, bool(cap) and not has_place
-        if self.is_withheld and not was_withheld:
+        if self.is_withheld:
             text = f"it has a dead device and is not tainted, since the cap of {cap} is taken up by: "
-            cluster.tell_node("TaintWithheld", text + ", ".join(sorted(holders.keys() - {node})))
+            cluster.tell_node("TaintWithheld", text + ", ".join(holders))
+
+    def _switch(self) -> None:
+        try:
+            self._cluster.set_taint(not self.is_on)
+        except Exception:
+            # As after a rollback, which takes the right away.
+            if self._max_nodes is None:
+                command = f"kubectl taint node {self._cluster.node} {TAINT}-"
+                self._cluster.tell_node(
+                    "TaintLeft", f"the agent may no longer take its taint off; try: {command}"
+                )
+            raise
+        self.is_on = not self.is_on
+        log.info("taint", key=TAINT, on=self.is_on)
 
     def _cap(self) -> int:
         """Half of the agents' nodes at most, so that the default spares a small cluster too."""
-        return min(self._max_nodes, max(1, self._cluster.agent_count(self._daemon_set) // 2))
+        most = self._max_nodes or 0
+        return most and min(most, max(1, self._cluster.agent_count(self._daemon_set) // 2))
+
+    def _take_place(self, cap: int) -> list[str]:
+        """Returns the nodes that may have the taint, which are those that have had their place longest."""
+        places, version = self._cluster.places(self._daemon_set)
+        if (after := self._with_own_place(places, cap)) != places:
+            self._cluster.change_places(self._daemon_set, dict.fromkeys(places) | after, version)
+        return sorted(after, key=lambda name: (after[name], name))[:cap]
 
     def _with_own_place(self, places: dict[str, str], cap: int) -> dict[str, str]:
         """A node may have been deleted, or have lost its agent and had the taint taken off by hand."""

@@ -20,6 +20,7 @@ from devhook.model.allocation import Allocation
 from devhook.model.checks import Finding
 from devhook.model.device import Node
 from devhook.oci.bundle import Bundle
+from devhook.oci.caller import is_for_guests
 from devhook.oci.config import is_our_hook
 from devhook.oci.pods import pod_labels
 from devhook.oci.runtime_argv import option
@@ -32,7 +33,8 @@ _TOO_LATE = "which would have refused its start, had that been checked"
 
 class _Pivoted(OciAccess):
     def open_root(self) -> Root:
-        return Root(os.open(f"/proc/{self.pid}/root", os.O_PATH | os.O_DIRECTORY))
+        """That of its namespace, since its first process may have changed its own."""
+        return Root(process.visit_mounts(self.pid, lambda: os.open("/", os.O_PATH | os.O_DIRECTORY)))
 
 
 class _Untouched(LiveContainer):
@@ -82,6 +84,13 @@ class RunningContainer:
         attempt.warn(started=True)
         held = [device for seen in plan.observations for device in seen.held]
         record_grant(self.name, self.pid, attempt.labels, held, "env")
+
+
+def is_a_guests(pid: int) -> bool:
+    """Says whether the process stands for a container with its own kernel, under any handler."""
+    status = process.status(pid)
+    keeper = read_attribute(f"/proc/{status['PPid'][0]}/cmdline").partition("\0")[0] if status else ""
+    return status.get("Tgid", [str(pid)]) != [str(pid)] or is_for_guests(os.path.basename(keeper))
 
 
 def _bundle_directory(name: str, pid: int) -> str:

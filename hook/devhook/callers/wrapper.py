@@ -25,8 +25,11 @@ def wrap(arguments: list[str]) -> int:
     chosen = [word for word in RuntimeCall(arguments).globals if word.startswith(RUNTIME_FLAG)]
     for word in chosen:
         arguments.remove(word)
-    runtime = chosen[-1].removeprefix(RUNTIME_FLAG) if chosen else default_runtime()
-    runtime = runtime if "/" in runtime else runtime and find_program(runtime)
+    named = chosen[-1].removeprefix(RUNTIME_FLAG) if chosen else default_runtime()
+    runtime = named if "/" in named else named and find_program(named)
+    if named and not runtime:
+        print(f"devhook-runtime: {printable(named)} is not installed", file=sys.stderr)
+        return BAD_INPUT
     if not runtime or "devhook" in os.path.basename(runtime):
         print(
             f"devhook-runtime: no runc or crun found; try: ln -s /path/to/runc {RUNTIME_LINK}",

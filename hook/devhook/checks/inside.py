@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from devhook.errors import REQUEST
 from devhook.families import family_named
 from devhook.families.covers import is_shared
-from devhook.model.caller import Advice
+from devhook.model.caller import UNSET_IN_POD, Advice
 from devhook.model.checks import DEVICE_NODE, GRANTED_BY_OTHERS, NO_ACCESS, STALE_NODE, STRAY_NODE, Finding
 from devhook.model.device import Device, Node, NodeView
 from devhook.model.grant import ACCELERATOR, Audit, Grant, Terms
@@ -158,6 +158,8 @@ def _how_to_get(device: Device, grant: Grant) -> str:
         return f"{caller.advice.request}, or have the admin add the pod's namespace to allow_namespaces"
     is_allocated = caller.allocation.is_own(device)
     if not family.tool.runtimes or grant.terms.stance.beside_tool:
+        if is_allocated and caller.allocation.variables:
+            return UNSET_IN_POD
         return caller.advice.regrant if is_allocated else caller.advice.request
     by_class = f"set runtimeClassName to {family.name}, or this cluster's class for {family.tool.runtimes[0]}"
     return by_class if is_allocated else f"{caller.advice.request}; if it does, {by_class}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from devhook.errors import shorten
 from devhook.families import family_named
 from devhook.families.covers import given_against_policy
-from devhook.model.caller import BY_VARIABLE, BY_VOLUME, LATER, NOBODY
+from devhook.model.caller import BY_VARIABLE, BY_VOLUME, LATER, NOBODY, UNSET_IN_POD
 from devhook.model.checks import (
     BROKEN,
     CONTAINER,
@@ -173,7 +173,10 @@ def over_allocation(seen: Observation) -> Iterator[Finding]:
         names = shorten(", ".join(device.name for device in more))
         share = f"beyond the {len(allocated)} that the pod was" if allocated else "that the pod was not"
         text = f"it takes {names} {share} allocated, and the cluster may give those to other pods"
-        remedy = "request them in the pod's resources, or set the variable to void"
+        other_way = (
+            UNSET_IN_POD if allocation.promised and not terms.stance.gives else "set the variable to void"
+        )
+        remedy = f"request them in the pod's resources, or {other_way}"
         yield OVER_ALLOCATION.finding(asking, text, remedy)
 
 

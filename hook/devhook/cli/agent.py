@@ -52,8 +52,7 @@ def _run_agent(options: Namespace) -> int:
     _try_hook()
     copy = HostCopy(options.copy_to) if options.copy_to else None
     plugin = Plugin(options.socket, copy.guard if copy else _write_guard(), copy.take_over if copy else None)
-    taint = None if options.taint is None else Taint(cluster, options.daemon_set, options.taint)
-    condition = NodeCondition(cluster, taint)
+    condition = NodeCondition(cluster, Taint(cluster, options.daemon_set, options.taint))
     devices = DeviceCollector(lambda: open_leniently(Namespace(host=None, policy=None)), True, None)
     probes = {"/ready": plugin.is_ready, "/alive": is_alive}
     server = output.listen(AgentCollector(devices, plugin, condition), options.listen, probes)

@@ -18,7 +18,7 @@ _HEAD = "#!/bin/sh\n# Written by `devhook install {engine}`.\nruntime={runtime}\
 _TO_WRAPPER = """\
 case " $* " in *" create "* | *" run "* | *" restore "* | *" update "*)
     [ ! -e {program} ] ||
-        exec {wrapper} --devhook-runtime="$(command -v "$runtime")" "$@"
+        exec {wrapper} --devhook-runtime="$(command -v "$runtime" || echo "$runtime")" "$@"
 esac
 """
 _IF_THERE = "[ ! -e "
@@ -68,7 +68,7 @@ class RuntimeScripts(NamedTuple):
         elif not (wrapper if self.is_one(program) else is_wrapper(program)):
             yield f"its runtime {name} does not go through devhook-runtime"
         else:
-            for path in (program, wrapper):
+            for path in (program, wrapper, runtime_of(program) if wrapper else ""):
                 if "/" in path and not os.access(path, os.X_OK):
                     yield f"{path} is {'not executable' if exists(path) else 'missing'}"
 

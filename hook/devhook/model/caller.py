@@ -22,6 +22,7 @@ Pinned = dict[str, list[list[str]]]
 
 
 FOR_ADMIN = "as the cluster's admin, "
+UNSET_IN_POD = "take the variable out of the pod's env, where it replaces the device plugin's"
 
 
 class Advice(NamedTuple):

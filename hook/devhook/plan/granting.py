@@ -141,10 +141,7 @@ def _audits(family: Family, terms: Terms, scan: Scan, choice: Choice, peers: Pee
 
 def _promised(family: Family, terms: Terms, scan: Scan) -> Iterator[Device]:
     """An adapter's address can stand for its netdev alone, and a key that several have for any of them."""
-    is_declined = any(name in terms.env for name in family.variables) and all(
-        s.none for s in terms.selections
-    )
-    for key in terms.caller.allocation.promised if family.role == ACCELERATOR and not is_declined else ():
+    for key in terms.caller.allocation.promised if family.role == ACCELERATOR else ():
         meant = [device for device in scan.devices if key in device.keys]
         if len(meant) == 1 and meant[0].nodes and not (meant[0].unavailable or meant[0].by_name_only):
             yield meant[0]

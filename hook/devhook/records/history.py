@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 
+from devhook.formats.schema import TEXT, record
 from devhook.linux import process
 from devhook.linux.files import write_atomically
 from devhook.model import Json
@@ -28,9 +29,13 @@ def recent_messages(kind: str, name: str = "") -> list[Json]:
         for stored in read_records(uid, kind, MESSAGE, having, MAX_FILES if name else _OF_ONE_START)
     ]
     latest = now()
-    return sorted(
-        (r for r in records if r["time"] <= latest or r["uid"] == 0), key=lambda record: record["time"]
-    )
+    return sorted((r for r in records if r["time"] <= latest or r["uid"] == 0), key=lambda each: each["time"])
+
+
+def is_recorded(container: str, *kinds: str) -> bool:
+    """Says whether root has a record of one of these kinds for this container."""
+    found = (read_records(0, kind, record({"id": TEXT}, "id"), container.encode()) for kind in kinds)
+    return any(stored.record["id"] == container for each in found for stored in each)
 
 
 def tally_of(uid: int) -> tuple[int, Counter[str]]:
@@ -43,8 +48,8 @@ def tally_of(uid: int) -> tuple[int, Counter[str]]:
 def lowest_idle(idle_now: dict[str, int]) -> dict[str, int]:
     """Returns the fewest milliwatts that each device has drawn with no process on it, kept between runs."""
     known: dict[str, int] = {}
-    for record, *_ in read_records(process.real_uid(), "idle", IDLE):
-        known |= record["milliwatts"]
+    for stored in read_records(process.real_uid(), "idle", IDLE):
+        known |= stored.record["milliwatts"]
     lowest = known | {uuid: min(drawn, known.get(uuid, drawn)) for uuid, drawn in idle_now.items()}
     if lowest != known:
         with suppress(OSError):

@@ -107,10 +107,15 @@ def _mismatch(image: "Image | None", seen: Observation, compat: Compat | None) -
     if not facts.mismatch or is_passive or not gpus_of(seen.held) or (compat and compat.files):
         return
     with suppress(TooMuchWork):
-        found = Loader(image).find(LIBCUDA) if image else None
-        if image and found and image.real_name(found.path).endswith(f".so.{facts.driver_version}"):
+        if image and _has_libcuda(Loader(image), f"libcuda.so.{facts.driver_version}"):
             return
     yield facts.mismatch._replace(origin=audits[0].origin if audits else "")
+
+
+def _has_libcuda(loader: Loader, name: str) -> bool:
+    """Under CDI, a later hook makes the link."""
+    found = loader.find(LIBCUDA)
+    return bool(loader.find(name) or (found and loader.image.real_name(found.path) == name))
 
 
 def _cuda_version(seen: Observation, found: Compat | None) -> Iterator[Finding]:

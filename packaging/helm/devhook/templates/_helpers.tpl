@@ -27,7 +27,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 
 {{/* The cap on tainted nodes, or nothing if agents may not taint. Once it is turned off, it is 0 while a node has it. */}}
 {{- define "devhook.taintCap" -}}
-{{- if .Values.taint.enabled -}}
+{{- if not (and .Values.taint .Values.monitoring) -}}
+{{ fail "--reuse-values leaves out this version's new settings; use --reset-then-reuse-values" }}
+{{- else if .Values.taint.enabled -}}
 {{ int .Values.taint.maxNodes }}
 {{- else if (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-tainted" (include "devhook.name" .))).data -}}
 0

@@ -1,4 +1,4 @@
-{{- if .Values.monitoring.enabled }}
+{{- if (.Values.monitoring).enabled }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,5 +1,7 @@
 """A simulated machine on which a kubelet can run, and change nothing outside it."""
 
+import os
+import shutil
 import subprocess
 
 from tests.support.cgroups import make_cgroup, own_cgroups
@@ -12,6 +14,8 @@ SERVICES, API_ADDRESS = "198.51.100.0/24", "198.51.100.1"
 KUBECONFIG = "/srv/work/kubeconfig"
 CONTROLLERS = list(own_cgroups())
 TOOLS = ("kubernetes/bin", "containerd-nri/usr/bin", "etcd-server/usr/bin")
+# A directory with another containerd's programs, which come before Debian 13's.
+OTHER_CONTAINERD = os.environ.get("DEVHOOK_TEST_CONTAINERD")
 # The kubelet sets these. Here they are plain files, and the others are read-only.
 SYSCTLS = {
     "vm/overcommit_memory": 1,
@@ -82,8 +86,8 @@ class Node(SimulatedMachine):
         cleanup.callback(self.close)
         need("ip")
         tools = [f"{self.repo}/{need_tool(each).relative_to(REPO)}" for each in TOOLS]
-        # A containerd of your own, if you have put one there, comes before Debian's.
-        tools.insert(0, f"{self.repo}/.tools/containerd-own")
+        if OTHER_CONTAINERD:
+            tools.insert(0, self._bring_containerd(OTHER_CONTAINERD))
         self.env = {"PATH": ":".join([*tools, SYSTEM_PATH]), "KUBECONFIG": KUBECONFIG, "HOME": self.scratch}
         self.daemons = {}
 
@@ -96,6 +100,13 @@ class Node(SimulatedMachine):
         assert init.stdout.readline() == b"ready\n"
         kinds = {"net": "net", "pid": "pid_for_children", "uts": "uts", "ipc": "ipc", "cgroup": "cgroup"}
         self.enter += tuple(f"--{flag}=/proc/{init.pid}/ns/{name}" for flag, name in kinds.items())
+
+    def _bring_containerd(self, directory):
+        """A copy, since the node has its own /tmp and /opt."""
+        assert shutil.which("containerd", path=directory), f"there is no containerd in {directory}"
+        copy = f"{self.scratch}/containerd"
+        shutil.copytree(directory, self.path(copy))
+        return copy
 
     def tool(self, *argv, **options):
         return self.run(*argv, env=self.env, **{"check": True, **options})

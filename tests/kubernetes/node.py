@@ -1,9 +1,13 @@
-"""A simulated machine on which a kubelet can run, and change nothing outside it."""
+"""A simulated machine on which a kubelet can run, and change nothing outside it.
+
+It has cgroup v1, or in a guest v2. There the kubelet has the whole cgroup tree, which ends with the guest.
+"""
 
 import os
 import shutil
 import subprocess
 
+from tests.kernel.lab.layout import IN_GUEST
 from tests.support.cgroups import make_cgroup, own_cgroups
 from tests.support.machine import SYSTEM_PATH, SimulatedMachine
 from tests.support.tools import REPO, need, need_tool
@@ -12,7 +16,12 @@ NAME, ADDRESS = "node1", "192.0.2.1"
 # With no kube-proxy, the API server itself listens at its service's address.
 SERVICES, API_ADDRESS = "198.51.100.0/24", "198.51.100.1"
 KUBECONFIG = "/srv/work/kubeconfig"
+CGROUP_VERSION = 2 if IN_GUEST else 1
+# v1's hierarchies.
 CONTROLLERS = list(own_cgroups())
+# Each as an option of unshare and nsenter, and as a name in /proc.
+NAMESPACES = {"net": "net", "pid": "pid_for_children", "uts": "uts", "ipc": "ipc"}
+NAMESPACES |= {} if IN_GUEST else {"cgroup": "cgroup"}
 TOOLS = ("kubernetes/bin", "containerd-nri/usr/bin", "etcd-server/usr/bin")
 # A directory with another containerd's programs, which come before Debian 13's.
 OTHER_CONTAINERD = os.environ.get("DEVHOOK_TEST_CONTAINERD")
@@ -25,6 +34,15 @@ SYSCTLS = {
     "kernel/keys/root_maxkeys": 1000000,
     "kernel/keys/root_maxbytes": 25000000,
 }
+# In a cgroup namespace, the cgroups that this started in are all that it can see or change.
+CGROUPS_V1 = f"""
+umount -n -l /sys/fs/cgroup
+mount -n -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
+for controller in {" ".join(CONTROLLERS)}; do
+    mkdir /sys/fs/cgroup/${{controller#name=}}
+    mount -n -t cgroup -o $controller cgroup /sys/fs/cgroup/${{controller#name=}}
+done
+"""
 SET_UP = f"""
 hostname {NAME}
 echo "127.0.0.1 localhost {NAME}" >/run/hosts
@@ -46,14 +64,8 @@ for setting in {" ".join(f"{name}={value}" for name, value in SYSCTLS.items())};
     mount -n --bind "$file" "/proc/sys/${{setting%=*}}"
 done
 
-# In a cgroup namespace, the cgroups that this started in are all that it can see or change.
-umount -n -l /sys/fs/cgroup /srv/real/cgroup
-mount -n -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
-for controller in {" ".join(CONTROLLERS)}; do
-    mkdir /sys/fs/cgroup/${{controller#name=}}
-    mount -n -t cgroup -o $controller cgroup /sys/fs/cgroup/${{controller#name=}}
-done
-
+umount -n -l /srv/real/cgroup
+{CGROUPS_V1 if CGROUP_VERSION == 1 else ""}
 for directory in /var/log /var/cache /opt /sys/kernel/mm/hugepages; do
     # The checkout may be under one of these.
     case {REPO}/ in $directory/*) continue ;; esac
@@ -73,8 +85,8 @@ print("ready", flush=True)
 sys.stdin.read()
 """
 # Entering a cgroup namespace moves no process, and what a daemon starts must be inside it.
-DAEMON = """
-for cgroup in /sys/fs/cgroup/*; do echo $$ >$cgroup/cgroup.procs; done
+DAEMON = f"""
+for controller in {" ".join(CONTROLLERS)}; do echo $$ >/sys/fs/cgroup/${{controller#name=}}/cgroup.procs; done
 echo $$ >/run/$0.pid
 exec "$@" </dev/null >>/var/log/$0.log 2>&1
 """
@@ -82,7 +94,7 @@ exec "$@" </dev/null >>/var/log/$0.log 2>&1
 
 class Node(SimulatedMachine):
     def __init__(self, cleanup, host):
-        super().__init__(host, cgroup_version=1, build="packaged")
+        super().__init__(host, cgroup_version=CGROUP_VERSION, build="packaged")
         cleanup.callback(self.close)
         need("ip")
         tools = [f"{self.repo}/{need_tool(each).relative_to(REPO)}" for each in TOOLS]
@@ -92,14 +104,13 @@ class Node(SimulatedMachine):
         self.daemons = {}
 
         joins = [f"echo $$ >{make_cgroup(cleanup, each)}/cgroup.procs" for each in CONTROLLERS]
-        script = "; ".join((*joins, 'exec unshare --net --pid --uts --ipc --cgroup --fork "$@"'))
+        script = "; ".join((*joins, f'exec unshare --{" --".join(NAMESPACES)} --fork "$@"'))
         argv = ["sh", "-ec", script, "sh", "sh", "-ec", SET_UP, "sh", self.python, "-c", INIT]
         init = subprocess.Popen(self.command(argv), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         cleanup.callback(self._await_daemons)
         cleanup.enter_context(init)
         assert init.stdout.readline() == b"ready\n"
-        kinds = {"net": "net", "pid": "pid_for_children", "uts": "uts", "ipc": "ipc", "cgroup": "cgroup"}
-        self.enter += tuple(f"--{flag}=/proc/{init.pid}/ns/{name}" for flag, name in kinds.items())
+        self.enter += tuple(f"--{flag}=/proc/{init.pid}/ns/{name}" for flag, name in NAMESPACES.items())
 
     def _bring_containerd(self, directory):
         """A copy, since the node has its own /tmp and /opt."""

@@ -2,8 +2,9 @@
 PY := .venv/bin/python
 # Tests spend much of their time waiting, so this is one more than CI has cores.
 WORKERS ?= 3
-# For `make test-slurm` and `make test-slurm-newest`: pytest's arguments.
-TESTS ?= tests/slurm
+# pytest's arguments.
+test-slurm test-slurm-newest: TESTS ?= tests/slurm
+test-kubernetes test-kubernetes-newest test-kubernetes-v2: TESTS ?= tests/kubernetes
 ARM64_GUEST := tests/kernel/guest/test_arm64.py
 
 # These would build for one machine, and then try what an earlier build left for this one.
@@ -13,7 +14,7 @@ $(error ARCH is only for bundle, agent-bundle, deb, rpm and image; `make test-ar
 endif
 endif
 
-.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-arm64 test-slurm test-slurm-newest test-kubernetes test-docker test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
+.PHONY: demo demo-packaged test test-packaged-build test-cuda test-faults test-kernel test-arm64 test-slurm test-slurm-newest test-kubernetes test-kubernetes-newest test-kubernetes-v2 test-docker test-engines test-gpu test-packages lint bundle agent-bundle image deb rpm bench soak clean
 
 demo: .venv/ready
 	@scripts/setup demo
@@ -54,15 +55,27 @@ test-slurm: bundle
 
 test-slurm-newest: bundle
 	@scripts/setup slurm-newest
-	$(PY) -m tests.slurm.newest $(TESTS)
+	$(PY) -m tests.kernel.lab.whole_suite $(TESTS)
 
 test-kubernetes: bundle agent-bundle
 	@scripts/setup kubernetes
-	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest tests/kubernetes
+	DEVHOOK_TEST_BUILD=packaged $(PY) -m pytest $(TESTS)
+
+test-kubernetes-newest: bundle agent-bundle
+	@scripts/setup kubernetes
+	@scripts/setup containerd-newest
+	DEVHOOK_TEST_BUILD=packaged DEVHOOK_TEST_CONTAINERD=.tools/containerd-newest/usr/bin $(PY) -m pytest $(TESTS)
+
+test-kubernetes-v2: bundle agent-bundle
+	@scripts/setup kubernetes
+	@scripts/setup kernel
+	$(PY) -m tests.kernel.lab.whole_suite $(TESTS)
 
 test-docker: bundle
 	@scripts/setup docker
 	$(PY) -m pytest tests/docker
+
+test-engines: test-kubernetes-newest test-docker
 
 # Installs and builds nothing, because a machine with a GPU may have no network.
 test-gpu:

@@ -31,7 +31,8 @@ tolerate_missing_plugins_annotation = "tolerate-missing-nri-plugins.noderesource
 
 def state_of(cluster):
     """All of the node that the chart could have changed."""
-    listing = "find /etc /usr /opt -xdev -newer /run/hosts ! -type d; ls -d /var/lib/* /run/*"
+    # Changes to /etc and /usr are in their upper layers. A guest takes minutes to read all of /usr.
+    listing = "find /srv/real/*-upper /opt -xdev -newer /run/hosts ! -type d; ls -d /var/lib/* /run/*"
     conditions = {each["type"] for each in cluster.get("node", "node1")["status"]["conditions"]}
     return set(cluster.node.run("sh", "-c", listing).stdout.split()), conditions
 
@@ -313,7 +314,7 @@ def test_ban_on_hooks_that_containerd_ignores_is_ignored(chart, cluster, ban_hoo
 
 def test_ban_on_hooks_blocks_no_pod_and_is_reported_until_it_is_lifted(chart, cluster, ban_hooks):
     if not has_validator(cluster):
-        pytest.skip("needs containerd 2.2 or later, as .tools/containerd-own/containerd")
+        pytest.skip("needs containerd 2.2 or later, in the directory that DEVHOOK_TEST_CONTAINERD names")
     chart.apply({})
 
     def assert_stands_aside():

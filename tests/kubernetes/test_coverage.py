@@ -153,7 +153,7 @@ def test_pods_from_before_the_chart_are_checked_and_told_what_they_did_not_get(c
     hooked = Pod(cluster, GPU, runtime=GPU_CLASS).running()
     chart.uninstall()
     jailed = Pod(
-        cluster, WHOLE, command="mkdir /jail; cp -a /bin /jail; exec chroot /jail sleep 9999"
+        cluster, WHOLE, command="busybox mkdir /jail; busybox cp -a /bin /jail; exec busybox chroot /jail sleep 9999"
     ).running()
     unserved = Pod(cluster, namespace="team-a", MELLANOX_VISIBLE_DEVICES="0").running()
 

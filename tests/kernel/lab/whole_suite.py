@@ -1,4 +1,4 @@
-"""Runs pytest, with the arguments given, in a guest where clusters have the newest Slurm and cgroup v2.
+"""Runs pytest, with the arguments given, in a guest with cgroup v2. There a cluster has the newest Slurm.
 
 The guest's pytest loads this module as a plugin.
 """

@@ -48,7 +48,7 @@ def test_device_that_another_plugin_adds_is_checked_though_no_variable_is_set(
         edits = {name: {"deviceNodes": [{"path": path} for path in paths]} for name, paths in values.items()}
         devices = [{"name": name, "containerEdits": each} for name, each in edits.items()]
         spec = {"cdiVersion": "0.5.0", "kind": "example.com/adapter", "devices": devices}
-        cluster.node.write("/var/run/cdi/example.json", json.dumps(spec))
+        cluster.node.write("/run/cdi/example.json", json.dumps(spec))
         values = {name: [f"example.com/adapter={name}"] for name in values}
 
     whole, partial = (Pod(cluster, **{way: " ".join(each)}) for each in values.values())
@@ -153,7 +153,9 @@ def test_pods_from_before_the_chart_are_checked_and_told_what_they_did_not_get(c
     hooked = Pod(cluster, GPU, runtime=GPU_CLASS).running()
     chart.uninstall()
     jailed = Pod(
-        cluster, WHOLE, command="busybox mkdir /jail; busybox cp -a /bin /jail; exec busybox chroot /jail sleep 9999"
+        cluster,
+        WHOLE,
+        command="busybox mkdir /jail; busybox cp -a /bin /jail; exec busybox chroot /jail sleep 9999",
     ).running()
     unserved = Pod(cluster, namespace="team-a", MELLANOX_VISIBLE_DEVICES="0").running()
 

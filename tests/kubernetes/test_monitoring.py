@@ -15,7 +15,7 @@ from tests.support.tools import REPO, need_tool
 from tests.support.waiting import eventually
 
 from .chart import NAMESPACE, PLAIN
-from .cluster import GPU, GPU_CLASS, PARTIAL, Pod
+from .cluster import GPU_CLASS, PARTIAL, Pod
 from .node import KUBECONFIG, NAME
 
 SERVER = "127.0.0.1:9090"
@@ -99,7 +99,7 @@ def test_each_query_of_the_dashboard_returns_data_and_alerts_follow(chart, clust
     dashboard = json.loads(
         cluster.get("configmap", "devhook-dashboard", "-n", NAMESPACE)["data"]["devhook.json"]
     )
-    pod = Pod(cluster, GPU, runtime=GPU_CLASS, NVIDIA_VISIBLE_DEVICES=gpu_node().nvml[0]["uuid"]).running()
+    pod = Pod(cluster, runtime=GPU_CLASS, NVIDIA_VISIBLE_DEVICES=gpu_node().nvml[0]["uuid"]).running()
     eventually(lambda: query("devhook_gpu_idle_power_estimate_watts"), "a scrape of idle GPUs")
     (holder,) = (
         each

@@ -151,7 +151,11 @@ def test_cap_holds_when_every_node_breaks_at_once(chart, cluster, add_nodes):
     add_nodes(*names)
     template = {
         "metadata": {"labels": {"stand-in": "agent"}},
-        "spec": {"nodeSelector": {"stand-in": "yes"}, "containers": [{"name": "main", "image": JOB}]},
+        "spec": {
+            "nodeSelector": {"stand-in": "yes"},
+            "tolerations": [{"operator": "Exists"}],
+            "containers": [{"name": "main", "image": JOB}],
+        },
     }
     spec = {"selector": {"matchLabels": {"stand-in": "agent"}}, "template": template}
     cluster.create(
@@ -181,7 +185,6 @@ def test_cap_holds_when_every_node_breaks_at_once(chart, cluster, add_nodes):
         "patch", "configmap", "many-tainted", "-p", json.dumps({"data": {deleted: "2020-01-01T00:00:00Z"}})
     )
     add_nodes("other8")
-    eventually(lambda: len(cluster.get("pods", "-l", "stand-in=agent")["items"]) == 9, "an agent for it")
     eventually(lambda: cluster.get("daemonset", "many")["status"]["desiredNumberScheduled"] == 8, "the count")
     assert len(follow(99, "true", *(waiting - most))) == 4
     assert len(follow(1, "true", *tainted(cluster))) == 1

@@ -372,6 +372,29 @@ def test_agent_does_not_start_on_a_host_that_cannot_run_its_hook(devhook, monkey
     assert (status, "cannot run the hook" in said) == (2, True), said
 
 
+FORK_DURING_IMPORT = """
+import sys, threading, time
+from devhook.agent.tasks import keep_forks_from_imports
+from devhook.linux.child import run_in_child
+
+def use():
+    import slow
+    return slow.VALUE
+
+keep_forks_from_imports()
+threading.Thread(target=use).start()
+while "slow" not in sys.modules:
+    time.sleep(0.01)
+print(run_in_child(use, 10))
+"""
+
+
+def test_child_can_use_a_module_that_another_thread_was_importing(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(0.3)\nVALUE = 7\n")
+
+    assert subprocess.check_output([sys.executable, "-c", FORK_DURING_IMPORT], cwd=tmp_path) == b"7\n"
+
+
 def test_pools_apply_over_the_common_policy_in_the_order_of_their_names():
     pools = {
         "b": {"nodeSelector": {"gpu": "h100", "zone": "1"}, "policy": {"expect": {"nvidia": 4}}},

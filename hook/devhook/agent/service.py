@@ -17,8 +17,7 @@ from devhook.agent.log import log
 from devhook.agent.node_condition import NodeCondition
 from devhook.agent.plugin import Plugin
 from devhook.agent.policies import ChartPolicy
-from devhook.agent.tasks import LOOK_AGAIN, keep_up, persist, repeat, until_change
-from devhook.families import FAMILIES
+from devhook.agent.tasks import LOOK_AGAIN, keep_forks_from_imports, keep_up, persist, repeat, until_change
 from devhook.health.memory import BASELINE
 from devhook.install.changes import LEDGER
 from devhook.linux.child import find_program
@@ -46,8 +45,7 @@ class Agent(NamedTuple):
 
 def run_agent(agent: Agent) -> None:
     """Returns once it is told to stop."""
-    for family in FAMILIES:  # Now, so that no child is forked in the middle of another thread's import.
-        family.steps(), family.reports()
+    keep_forks_from_imports()
     keep_up("serve metrics", agent.server.serve_forever, 1)
     if agent.copy and not cluster_policy_files():
         persist("learn the node's pool", lambda: _follow_pool(agent), math.inf)

@@ -1,9 +1,13 @@
 """Work that is repeated for good, each in a thread, and whether any of it has hung."""
 
+import builtins
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
 
 from devhook.agent.log import log
 from devhook.linux.events import Watcher
@@ -12,6 +16,18 @@ LOOK_AGAIN = 30
 _LONGEST_TURN = 600
 # By thread, when what it is doing should have ended.
 _deadlines: dict[int, float] = {}
+
+
+def keep_forks_from_imports() -> None:
+    """A child that is forked while another thread imports a module would wait for that module for good."""
+    turn, plain_import = threading.RLock(), builtins.__import__
+
+    def import_in_turn(*arguments: Any, **options: Any) -> ModuleType:
+        with turn:
+            return plain_import(*arguments, **options)
+
+    builtins.__import__ = import_in_turn
+    os.register_at_fork(before=turn.acquire, after_in_parent=turn.release, after_in_child=turn.release)
 
 
 @contextmanager

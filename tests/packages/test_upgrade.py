@@ -5,12 +5,14 @@ from contextlib import ExitStack
 import pytest
 
 from devhook import __version__
+from devhook.install import runtime_scripts
 from tests.containers.test_containerd import CONFIG, Containerd
 from tests.containers.test_permissions import PASSWORD, WITH_PASSWORD, readable_copies
 from tests.containers.test_podman_install import CURRENT, FIFTH, WARNING, WARNS, after_update
 from tests.slurm.cluster import Cluster
 from tests.slurm.conftest import GPUS
 from tests.support.cases import FIFTH_NODES, NEIGHBOURS
+from tests.support.machine import PROGRAM
 from tests.support.oci import usable
 from tests.support.tools import REPO, TOOLS
 
@@ -51,7 +53,7 @@ def test_podman_container_is_served_survives_an_update_and_shows_its_warning(sim
     assert machine.run("grep", "-rl", "devhook", "/srv/work/podman-etc", "/usr/local/libexec").stdout == ""
 
 
-def test_ledger_is_closed_and_what_install_wrote_is_renewed(simulate, debs):
+def test_ledger_is_closed_and_what_install_wrote_is_renewed(simulate, debs, monkeypatch):
     machine = simulate()
     containerd = Containerd(machine)
     machine.write(CONFIG, WITH_PASSWORD, 0o640)
@@ -69,7 +71,8 @@ def test_ledger_is_closed_and_what_install_wrote_is_renewed(simulate, debs):
     ]
     for path in written:
         path.write_text(f"{path.read_text()}# As an older devhook wrote it.\n")
-    script = written[0].read_text().rpartition("# As an older")[0]
+    monkeypatch.setattr(runtime_scripts, "wrapper_command", lambda: [f"{PROGRAM}-runtime"])
+    script = runtime_scripts.RuntimeScripts("containerd").calling_wrapper("runc").text
 
     install(machine, debs[1], containerd.env)
 
